@@ -24,6 +24,7 @@ mod events;
 mod files;
 mod guest;
 mod idempotency;
+mod images;
 mod keys;
 mod lifecycle;
 pub mod manage;

@@ -16,6 +16,7 @@ pub(crate) mod epochs;
 mod explain;
 pub(crate) mod outbound;
 pub(crate) mod policy;
+pub(crate) mod pulls;
 pub(crate) mod remembered;
 pub mod rules;
 pub mod site;

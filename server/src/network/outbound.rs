@@ -97,6 +97,7 @@ mod tests {
             },
             services: targets(&["vault.corp:8200", "127.0.0.1:8200"]),
             mirrors: Vec::new(),
+            image_mirror: None,
             route: Default::default(),
         };
         let (outside, reserved) = (Err(Denial::OutsideBounds), Err(Denial::ReservedAddress));

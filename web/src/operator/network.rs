@@ -44,7 +44,7 @@ struct Mirror<'a> {
     url: Option<&'a str>,
 }
 
-fn each_mirror<'a>(all: &'a Mirrors) -> [Mirror<'a>; 5] {
+fn each_mirror<'a>(all: &'a Mirrors) -> [Mirror<'a>; 6] {
     let mirror = |field, label, url: &'a Option<String>, hint| Mirror {
         field,
         label,
@@ -62,6 +62,12 @@ fn each_mirror<'a>(all: &'a Mirrors) -> [Mirror<'a>; 5] {
             "Set both of Debian's, or neither.",
         ),
         mirror("apt_ubuntu", "Ubuntu", &all.apt_ubuntu, ""),
+        mirror(
+            "docker",
+            "Docker Hub",
+            &all.docker,
+            "For building templates. Sandboxes do not reach it.",
+        ),
     ]
 }
 
@@ -181,6 +187,7 @@ async fn mirrors(cx: Context, input: Input) -> Result<Response> {
             apt: input.optional("apt"),
             apt_security: input.optional("apt_security"),
             apt_ubuntu: input.optional("apt_ubuntu"),
+            docker: input.optional("docker"),
         };
         Ok(())
     };

@@ -21,6 +21,7 @@ const APT_SECURITY: Registry = (
     "/debian-security/",
 );
 const APT_UBUNTU: Registry = (&["archive.ubuntu.com", "security.ubuntu.com"], "/ubuntu/");
+const DOCKER_HUB: &str = "docker.io";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -35,6 +36,9 @@ pub struct Mirrors {
     pub apt_security: Option<String>,
     /// Ubuntu's archive.
     pub apt_ubuntu: Option<String>,
+    /// A registry with Docker Hub's images, for building templates. A path is put before each
+    /// image's name.
+    pub docker: Option<String>,
 }
 
 impl Mirrors {
@@ -65,8 +69,23 @@ impl Mirrors {
         Ok(redirects)
     }
 
+    /// The server asks it, and no gateway redirects to it.
+    pub(super) fn of_docker_hub(&self) -> Result<Option<Mirror>> {
+        let Some(url) = &self.docker else {
+            return Ok(None);
+        };
+        let (url, endpoint) = parse("docker", url)?;
+        Ok(Some(Mirror {
+            public: DOCKER_HUB.parse().map_err(Error::internal)?,
+            prefix: "/".into(),
+            url,
+            endpoint,
+        }))
+    }
+
     pub(super) fn check_within(&self, bounds: &Bounds) -> Result<()> {
-        for (field, url, _) in self.each() {
+        let docker = self.docker.as_deref().map(|url| ("docker", url));
+        for (field, url) in (self.each().map(|(field, url, _)| (field, url))).chain(docker) {
             let (_, Endpoint { host, port, .. }) = parse(field, url)?;
             bounds.check(&host, None, port).map_err(|denial| {
                 let detail = format!("no sandbox could reach the mirror {host}:{port}: {denial}");
@@ -90,7 +109,8 @@ fn parse(field: &'static str, text: &str) -> Result<(String, Endpoint)> {
         && text.len() <= MAX_URL_BYTES;
     let found = destination(&url).filter(|_| is_plain);
     let (host, port) = found.ok_or_else(malformed)?;
-    let mut public = [PIP, NPM, APT, APT_SECURITY, APT_UBUNTU].into_iter();
+    let hub: Registry = (&[DOCKER_HUB, "registry-1.docker.io"], "/");
+    let mut public = [PIP, NPM, APT, APT_SECURITY, APT_UBUNTU, hub].into_iter();
     if public.any(|(names, _)| names.contains(&&*host.to_string())) {
         return Err(refuse("is a public registry, which needs only a rule"));
     }

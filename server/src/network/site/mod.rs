@@ -33,6 +33,7 @@ pub(crate) struct Site {
     /// What the server may call although it is outside the bounds.
     pub services: Vec<Target>,
     pub mirrors: Vec<Mirror>,
+    pub image_mirror: Option<Mirror>,
     pub route: Route,
 }
 
@@ -68,6 +69,7 @@ impl Stored {
         Ok(Site {
             route,
             mirrors: settings.mirrors.redirects()?,
+            image_mirror: settings.mirrors.of_docker_hub()?,
             services: settings.services.clone(),
             bounds,
         })
