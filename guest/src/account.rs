@@ -14,7 +14,7 @@ use nix::{
 
 use crate::{
     failure::{Context, Result, invalid},
-    kernel,
+    image, kernel,
 };
 
 const DEFAULT_USER: &str = "user";
@@ -58,6 +58,8 @@ impl Account {
 pub struct Accounts {
     passwd: String,
     group: String,
+    /// Whom the image names as its user.
+    default: Option<String>,
 }
 
 impl Accounts {
@@ -65,12 +67,16 @@ impl Accounts {
         Self {
             passwd: read_settings("/etc/passwd").unwrap_or_default(),
             group: read_settings("/etc/group").unwrap_or_default(),
+            default: image::settings().user,
         }
     }
 
-    /// Finds a user by name or number. The default is `user`, or root if the image has none.
+    /// Finds a user by name or number. The default is the image's, or else `user`, or else root.
     pub fn find(&self, user: Option<&str>) -> Result<Account> {
         let Some(user) = user else {
+            if let Some(default) = &self.default {
+                return self.find_as_in_image(default);
+            }
             return self
                 .find(Some(DEFAULT_USER))
                 .or_else(|_| self.find(Some("0")));
@@ -79,6 +85,21 @@ impl Accounts {
             .filter(|[name, _, uid, ..]| *name == user || *uid == user)
             .find_map(|record| self.account(record))
             .ok_or_else(|| invalid(format!("the sandbox has no user named {user:?}")))
+    }
+
+    /// Takes `user` or `user:group`, as container images have it: a number needs no account.
+    pub fn find_as_in_image(&self, text: &str) -> Result<Account> {
+        let (user, group) = text.split_once(':').unwrap_or((text, ""));
+        let bare = || self.account([user, "", user, "0", "", "/", "/bin/sh"]);
+        let mut account = (self.find(Some(user))).or_else(|unknown| bare().ok_or(unknown))?;
+        if !group.is_empty() {
+            let named = records(&self.group).find(|[name, _, _, _]| *name == group);
+            let id = named.map_or(group, |[_, _, id, _]| id).parse();
+            let id = id.map_err(|_| invalid(format!("the sandbox has no group named {group:?}")));
+            account.gid = Gid::from_raw(id?);
+            account.groups = vec![account.gid];
+        }
+        Ok(account)
     }
 
     pub fn user_name(&self, uid: u32) -> String {
@@ -142,6 +163,7 @@ mod tests {
         Accounts {
             passwd: passwd.into(),
             group: "sudo:x:27:other,user\nuser:x:1000:user\nstaff:x:50:username\n".into(),
+            default: None,
         }
     }
 
@@ -159,6 +181,19 @@ mod tests {
     fn an_image_without_users_still_has_root() {
         assert_eq!(accounts("").find(None).unwrap().name, "root");
         assert!(accounts("").find(Some("user")).is_err());
+    }
+
+    #[test]
+    fn an_images_user_may_be_numbers_without_an_account() {
+        let ids = |text| {
+            let account = accounts(PASSWD).find_as_in_image(text).ok()?;
+            Some((account.uid.as_raw(), account.gid.as_raw()))
+        };
+        assert_eq!(ids("user"), Some((1000, 1000)));
+        assert_eq!(ids("user:staff"), Some((1000, 50)));
+        assert_eq!(ids("65532"), Some((65532, 0)));
+        assert_eq!(ids("65532:7"), Some((65532, 7)));
+        assert_eq!((ids("nobody"), ids("user:nobody")), (None, None));
     }
 
     #[test]

@@ -13,7 +13,9 @@ use crate::{
     command::Commands,
     connection::Connection,
     failure::{Context, Result, tolerate},
-    file, trust, volume,
+    file,
+    image::{self, Startup},
+    trust, volume,
     wake::{self, Identity},
     workload::Workload,
 };
@@ -26,6 +28,7 @@ const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Daemon {
     commands: Rc<Commands>,
     identity: RefCell<Identity>,
+    startup: Startup,
     /// Keyed by order of arrival.
     connections: RefCell<BTreeMap<u64, AbortHandle>>,
 }
@@ -36,11 +39,13 @@ impl Daemon {
         let commands = Commands::new(Workload::create()?)?;
         wake::set_host_name("sandbox")?;
         tolerate(trust::prepare());
+        tolerate(image::prepare());
         tolerate(warm_up(&commands).await);
         nix::unistd::sync();
         Ok(Rc::new(Self {
             commands,
             identity: RefCell::default(),
+            startup: Startup::default(),
             connections: RefCell::default(),
         }))
     }
@@ -76,10 +81,16 @@ impl Daemon {
         let done = |()| Reply::Done;
         let reply = match request {
             Request::Ping => Reply::Done,
+            Request::Ready => {
+                self.startup.begin(commands);
+                connection.wait_for(self.startup.outcome()).await??;
+                Reply::Done
+            }
             Request::Rehearse => warm_up(commands).await.map(done)?,
             Request::Wake(wake) => {
                 self.drop_connections_before(serial);
                 self.identity.replace(wake::apply(wake)?);
+                self.startup.begin(commands);
                 Reply::Done
             }
             Request::SetClock { unix_micros } => wake::set_clock(unix_micros).map(done)?,

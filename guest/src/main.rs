@@ -10,6 +10,7 @@ mod connection;
 mod daemon;
 mod failure;
 mod file;
+mod image;
 mod kernel;
 mod trust;
 mod volume;

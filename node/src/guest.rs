@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{
     Env, Key, SandboxId,
-    guest::{CONTROL, Channel, PORT, Request, Wake},
+    guest::{CONTROL, Channel, ImageSettings, PORT, Request, Wake},
 };
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -69,6 +69,18 @@ impl Guest {
 
     pub async fn ping(self) -> Result<()> {
         self.call(PATIENCE, || Request::Ping).await
+    }
+
+    /// Waits for the boot and for the image's programs. If those fail, the guest is still of use.
+    pub async fn boot(self) -> Result<()> {
+        self.clone().ping().await?;
+        let patience = ImageSettings::READY_WITHIN + PATIENCE;
+        if let Err(error) = self.call(patience, || Request::Ready).await {
+            // No tenant has touched this guest.
+            tracing::warn!(?error, "a template's start or ready command failed");
+            return self.ping().await;
+        }
+        Ok(())
     }
 
     /// Goes through a sandbox's first steps under a throwaway name, so that the real ones are quick.

@@ -145,7 +145,7 @@ impl Templates {
         files::ensure_dir(entry)?;
         let booted = async {
             self.launcher
-                .launch(&self.jails, origin, Guest::ping)
+                .launch(&self.jails, origin, Guest::boot)
                 .await?
                 .retire_into(entry.to_owned())
                 .await

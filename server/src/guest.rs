@@ -3,15 +3,19 @@
 
 use std::{pin::pin, time::Duration};
 
-use bulkhead_protocol::guest::{Channel, ChannelError, Frame};
-use bytes::Bytes;
+use bulkhead_protocol::guest::{Channel, ChannelError, Codec, Frame, Reply, Request};
+use bytes::{Bytes, BytesMut};
 use futures::{SinkExt, Stream, StreamExt};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
 };
+use tokio_util::codec::Encoder;
 
-use crate::{Code, Error, Result};
+use crate::{
+    Code, Error, Result,
+    node_client::{Tunnel, Vm},
+};
 
 /// For what the daemon does at once, even under emulation on a busy host.
 pub const PROMPTLY: Duration = Duration::from_secs(60);
@@ -39,6 +43,19 @@ pub async fn within<T>(
         Error::new(Code::SandboxUnreachable, detail)
     };
     Ok(timeout(patience, answer).await.map_err(silent)??)
+}
+
+/// Sends `request` to this very VM. It wakes nothing, and keeps no sandbox from being idle.
+pub async fn open(vm: &Vm, request: Request) -> Result<Channel<Tunnel>> {
+    let mut first = BytesMut::new();
+    let encoded = Codec::<Reply>::default().encode(Frame::Message(request), &mut first);
+    encoded.map_err(ChannelError::from)?;
+    Ok(Channel::over(vm.tunnel(first.freeze(), ()).await?))
+}
+
+/// Waits for the start and ready commands of the guest's image.
+pub async fn ready(vm: &Vm, patience: Duration) -> Result<()> {
+    within(patience, open(vm, Request::Ready).await?.done()).await
 }
 
 pub fn nonsense() -> Error {

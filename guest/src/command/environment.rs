@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, ffi::OsStr, path::Path};
 
-use bulkhead_protocol::guest::CommandSpec;
+use bulkhead_protocol::guest::{CommandSpec, ImageSettings};
 
-use crate::{account::Account, trust, wake::Identity};
+use crate::{account::Account, image, trust, wake::Identity};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -13,6 +13,7 @@ pub fn layer<'a>(
     account: &'a Account,
     shell: &'a Path,
     image: &'a str,
+    settings: &'a ImageSettings,
     identity: &'a Identity,
     spec: &'a CommandSpec,
 ) -> BTreeMap<&'a str, &'a OsStr> {
@@ -27,6 +28,7 @@ pub fn layer<'a>(
         .chain(trust::VARIABLES)
         .chain(spec.terminal.map(|_| ("TERM", "xterm-256color")))
         .chain(image.lines().filter_map(assignment))
+        .chain(settings.env.iter())
         .chain(
             identity
                 .sandbox
@@ -35,13 +37,17 @@ pub fn layer<'a>(
         )
         .chain(identity.env.iter())
         .chain(spec.env.iter());
-    [
+    let mut layered: BTreeMap<_, _> = [
         ("HOME", account.home.as_os_str()),
         ("SHELL", shell.as_os_str()),
     ]
     .into_iter()
     .chain(text.map(|(name, value)| (name, OsStr::new(value))))
-    .collect()
+    .collect();
+    if image::sets_path(settings) {
+        layered.insert(image::KEPT_PATH, layered["PATH"]);
+    }
+    layered
 }
 
 /// Reads a line as `pam_env` does: one pair of quotes is removed, and nothing is expanded.
@@ -93,7 +99,13 @@ mod tests {
             ..CommandSpec::shell("true")
         };
         let image = "A=1\nB=1\nC=1\nPATH=/opt/bin";
-        let layered = layer(&account, &account.shell, image, &sandbox, &spec);
+        let settings = ImageSettings {
+            env: env(&[("B", "0"), ("D", "4")]),
+            ..ImageSettings::default()
+        };
+        let image = &format!("{image}\nD=1");
+        let layered = layer(&account, &account.shell, image, &settings, &sandbox, &spec);
+        assert_eq!(layered["D"], "4");
         assert_eq!(
             ["A", "B", "C", "PATH", "HOME"].map(|name| layered[name]),
             ["1", "2", "3", "/opt/bin", "/home/user"]

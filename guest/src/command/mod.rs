@@ -30,7 +30,7 @@ use tokio::{
     task::{coop::consume_budget, spawn_local, yield_now},
 };
 
-use self::process::Command;
+pub use self::process::Command;
 use crate::{
     failure::{Context, Result, conflict},
     kernel,

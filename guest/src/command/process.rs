@@ -85,6 +85,15 @@ impl Command {
         }
     }
 
+    /// The end of its output.
+    pub fn tail(&self, bytes: usize) -> String {
+        let from = self.log.borrow().end().saturating_sub(bytes as u64);
+        let reader = Reader::new(self, from);
+        let pieces = std::iter::from_fn(|| reader.next(u64::MAX));
+        let output: Vec<u8> = pieces.flat_map(|piece| piece.data).collect();
+        String::from_utf8_lossy(&output).into_owned()
+    }
+
     /// Sends output from `offset` on, and returns the reply that ends it.
     pub async fn attach(
         &self,

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     account::{Account, Accounts, read_settings},
     failure::{Context, Result, invalid},
-    kernel,
+    image, kernel,
     wake::Identity,
     workload::Cgroup,
 };
@@ -31,7 +31,9 @@ pub fn spawn(
     cgroup: &Cgroup,
 ) -> Result<(CommandInfo, Option<Input>, Outputs)> {
     let account = Accounts::load().find(spec.user.as_deref())?;
-    let cwd = working_directory(&account, spec.cwd.as_deref())?;
+    let settings = image::settings();
+    let workdir = (settings.workdir.as_deref()).filter(|dir| Path::new(dir).is_dir());
+    let cwd = working_directory(&account, spec.cwd.as_deref().or(workdir))?;
     let shell = shell(&account, spec.line.is_none())?;
     let image_env = read_settings("/etc/environment").unwrap_or_default();
 
@@ -44,7 +46,7 @@ pub fn spawn(
     };
     command.env_clear();
     command.envs(environment::layer(
-        &account, shell, &image_env, identity, spec,
+        &account, shell, &image_env, &settings, identity, spec,
     ));
     let (input, outputs) = stdio::connect(&mut command, spec, &account)
         .context("connect the command's input and output")?;

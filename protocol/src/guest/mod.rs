@@ -11,6 +11,7 @@ mod channel;
 mod command;
 mod file;
 mod frame;
+mod image;
 
 use std::net::Ipv4Addr;
 
@@ -18,6 +19,7 @@ pub use channel::{Channel, ChannelError};
 pub use command::{CommandInfo, CommandSpec, Exit, OutputStream, TerminalSize};
 pub use file::{FileChange, FileEntry, FileEvent, FileKind, FileOperation};
 pub use frame::{Codec, Frame, FrameError, MAX_DATA_BYTES, MAX_MESSAGE_BYTES};
+pub use image::ImageSettings;
 use serde::{Deserialize, Serialize};
 
 use crate::{CommandId, Env, Key, SandboxId, Slot};
@@ -67,6 +69,9 @@ pub const EGRESS: Link = Link {
 pub enum Request {
     /// Answered by [`Reply::Done`] once the guest has booted.
     Ping,
+    /// Answered by [`Reply::Done`] once the image's ready command has succeeded. A failure has
+    /// its output, or the start command's. Both begin with this or the first [`Request::Wake`].
+    Ready,
     /// The first request after a restore. Drops every other connection, since their peers are
     /// gone. Answered by [`Reply::Done`].
     Wake(Wake),

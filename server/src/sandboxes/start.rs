@@ -3,6 +3,8 @@
 //! A generation is recorded as issued, then started, then committed. Only a committed one is
 //! ever acknowledged or sent a command, so after a crash the others can simply be stopped.
 
+use std::time::Duration;
+
 use bulkhead_protocol::{
     Env,
     node::{Generation, Source, Start},
@@ -24,6 +26,9 @@ use crate::{
     usage::Usage,
     volumes::{self, Mounted},
 };
+
+/// How long a start that boots waits for the ready command of its image.
+const READY_PATIENCE: Duration = Duration::from_secs(180);
 
 /// What a new VM is restored from.
 #[derive(Debug, Clone, Copy)]
@@ -74,6 +79,11 @@ pub async fn launch(
     };
     let started = node.vm(sandbox.id, sandbox.issued).start(&start).await?;
     claim.step("started");
+    if started.booted {
+        // A sandbox whose programs do not come up is still its owner's to look into.
+        let vm = node.vm(sandbox.id, sandbox.issued);
+        let _ = crate::guest::ready(&vm, READY_PATIENCE).await;
+    }
 
     let (at, from) = (OffsetDateTime::now_utc(), origin.snapshot());
     let good_as_of = from.map(|snapshot| snapshot.created_at);
