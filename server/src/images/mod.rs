@@ -176,6 +176,14 @@ impl Image {
     }
 }
 
+/// The bytes of a tar that is plain, or compressed with gzip or zstd. `what` names it in errors.
+pub(crate) fn uncompressed(what: &str, stored: Chunks) -> Chunks {
+    blocking::produce(what.into(), move |out| {
+        let tar = decompress(Reader::new(stored))?;
+        out.copy(&mut Checked::new(tar, None, MAX_BYTES))
+    })
+}
+
 fn too_large(detail: String) -> Error {
     Error::new(Code::TooLarge, detail)
 }
