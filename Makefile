@@ -70,8 +70,8 @@ bench-lab: test-packages release
 lint: test-packages
 	cargo fmt --all --check
 	shellcheck --external-sources .ci/run packaging/*.sh packaging/*/*.sh tests/*.sh tests/*/*.sh
-	cd tests/browser && npx --no-install eslint .
-	flake8 --max-line-length=120 tests/product
+	cd tests && browser/node_modules/.bin/eslint --config browser/eslint.config.mjs browser sdk
+	flake8 --max-line-length=120 --exclude=node_modules tests/product tests/sdk
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 
 release: toolchain
@@ -85,19 +85,20 @@ toolchain:
 		echo "Bulkhead needs Rust 1.95 or later. Install it from https://rustup.rs, and run make again."; exit 1; }
 	@packaging/install-packages.sh $(BUILD_PACKAGES)
 
-tests/browser/node_modules: tests/browser/package-lock.json
-	@command -v npm >/dev/null || { echo "The portal's tests need Node.js 20 or later, with npm."; exit 1; }
-	cd tests/browser && npm ci --ignore-scripts --no-audit --no-fund
+tests/%/node_modules: tests/%/package-lock.json
+	@command -v npm >/dev/null || { echo "The tests need Node.js 20 or later, with npm."; exit 1; }
+	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund
 	@touch $@
 
-test-packages: toolchain tests/browser/node_modules
+test-packages: toolchain tests/browser/node_modules tests/sdk/node_modules
 	@packaging/install-packages.sh $(RUN_PACKAGES) $(TEST_PACKAGES)
 
 # The tests have no network, so whatever must be fetched is fetched first.
 test-peers: test-packages
 	@tests/install-vault.sh "$(abspath $(TARGET_DIR))/vault"
 	@tests/install-gitea.sh "$(abspath $(TARGET_DIR))/gitea"
-	@tests/install-mcp.sh "$(abspath $(TARGET_DIR))/mcp"
+	@tests/install-python.sh tests/product/connectors/requirements.txt "$(abspath $(TARGET_DIR))/mcp"
+	@tests/install-python.sh tests/sdk/requirements.txt "$(abspath $(TARGET_DIR))/sdks"
 	@tests/run.sh prepare-lab
 
 test-images: debug test-packages

@@ -144,6 +144,9 @@ pub enum Source {
     Snapshot {
         id: SnapshotId,
         platform: Platform,
+        /// Boots its disk, whether or not its memory could be loaded.
+        #[serde(default)]
+        boot: bool,
         /// The volumes that were mounted when the snapshot was taken.
         mounts: Vec<Mount>,
         /// A snapshot that shares blocks with this one. If the node has it, it fetches less.

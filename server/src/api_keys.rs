@@ -19,6 +19,8 @@ use crate::{
 
 /// Lets secret scanners recognise a key.
 const MARK: &str = "bhk_";
+/// May take that mark's place, since older E2B SDKs refuse a key without it.
+const E2B_MARK: &str = "e2b_";
 const SHOWN_CHARS: usize = 8;
 const DEFAULT_APP: &str = "default";
 
@@ -204,6 +206,26 @@ pub(crate) async fn identify(
     secret: &str,
     now: OffsetDateTime,
 ) -> Result<Option<(Caller, Option<Lapse>)>> {
+    let key = secret.strip_prefix(E2B_MARK);
+    let sha256 = key.map_or_else(|| hash(secret), |key| hash(&format!("{MARK}{key}")));
+    look_up(app, Some(sha256), None, now).await
+}
+
+/// As [`identify`], for the key that a token stands for.
+pub(crate) async fn identify_by_id(
+    app: &App,
+    key: ApiKeyId,
+    now: OffsetDateTime,
+) -> Result<Option<(Caller, Option<Lapse>)>> {
+    look_up(app, None, Some(key), now).await
+}
+
+async fn look_up(
+    app: &App,
+    sha256: Option<Vec<u8>>,
+    id: Option<ApiKeyId>,
+    now: OffsetDateTime,
+) -> Result<Option<(Caller, Option<Lapse>)>> {
     #[derive(FromRow)]
     struct Row {
         tenant_id: TenantId,
@@ -219,9 +241,10 @@ pub(crate) async fn identify(
         "SELECT k.*, a.name AS app, t.quotas, t.settings FROM api_keys k
          JOIN apps a ON (a.tenant_id, a.id) = (k.tenant_id, k.app_id)
          JOIN tenants t ON t.id = k.tenant_id
-         WHERE k.sha256 = $1",
+         WHERE k.sha256 = $1 OR k.id = $2",
     )
-    .bind(hash(secret))
+    .bind(sha256)
+    .bind(id)
     .fetch_optional(&mut *app.db.lookup().await?)
     .await?;
     Ok(row.map(|row| {

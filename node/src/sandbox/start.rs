@@ -59,12 +59,15 @@ pub async fn prepare(
         Source::Snapshot {
             id,
             platform,
+            boot,
             mounts,
             relative,
         } => {
             let snapshot = container.snapshots.hold(id);
-            runs_on = node.launcher.platform_for(&platform);
-            let with_memory = runs_on.can_load(&platform);
+            if !boot {
+                runs_on = node.launcher.platform_for(&platform);
+            }
+            let with_memory = !boot && runs_on.can_load(&platform);
             let machine = Part::MACHINE
                 .into_iter()
                 .filter(|&part| with_memory || part == Part::Disk);

@@ -52,16 +52,52 @@ impl RateLimits {
     }
 }
 
-pub(super) async fn middleware(
-    State(app): State<App>,
+pub(super) async fn middleware(State(app): State<App>, request: Request, next: Next) -> Response {
+    let mut actor = Actor::Anonymous;
+    let is_admin = Route::of(&request).route.starts_with("/v1/admin/");
+    let admitted = admit(&app, is_admin, request.headers(), &mut actor).await;
+    pass(&app, &actor, admitted, request, next).await
+}
+
+/// As [`middleware`], for an app's key in `X-API-Key`.
+pub(crate) async fn by_header(State(app): State<App>, request: Request, next: Next) -> Response {
+    let mut actor = Actor::Anonymous;
+    let secret = request.headers().get(crate::e2b::API_KEY);
+    let caller = match secret.and_then(|secret| secret.to_str().ok()) {
+        Some(secret) => admit_app(&app, secret, &mut actor).await,
+        None => Err(refuse("send an API key as `X-API-Key`")),
+    };
+    pass(&app, &actor, caller.map(holding), request, next).await
+}
+
+/// As [`middleware`], for a caller whom a token has named.
+pub(crate) async fn by_token(
+    app: &App,
+    caller: Result<Caller>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let mut actor = Actor::Anonymous;
+    let caller = caller.and_then(|caller| admit_known(app, caller, None, &mut actor));
+    pass(app, &actor, caller.map(holding), request, next).await
+}
+
+fn holding(caller: Caller) -> Extensions {
+    let mut extensions = Extensions::new();
+    extensions.insert(caller);
+    extensions
+}
+
+async fn pass(
+    app: &App,
+    actor: &Actor,
+    admitted: Result<Extensions>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let route = Route::of(&request);
     let from = request.extensions().get().map(|peer: &Peer| peer.address);
-    let mut actor = Actor::Anonymous;
-    let is_admin = route.route.starts_with("/v1/admin/");
-    let response = match admit(&app, is_admin, request.headers(), &mut actor).await {
+    let response = match admitted {
         Ok(admitted) => {
             request.extensions_mut().extend(admitted);
             next.run(request).await
@@ -69,7 +105,7 @@ pub(super) async fn middleware(
         Err(error) => error.into_response(),
     };
     if let Some(error) = response.extensions().get::<Error>() {
-        audit::record_if_denial(&app, &actor, error, &route, from).await;
+        audit::record_if_denial(app, actor, error, &route, from).await;
     }
     response
 }
@@ -101,6 +137,15 @@ async fn admit_app(app: &App, secret: &str, actor: &mut Actor) -> Result<Caller>
     let (caller, lapse) = api_keys::identify(app, secret, OffsetDateTime::now_utc())
         .await?
         .ok_or_else(unknown_key)?;
+    admit_known(app, caller, lapse, actor)
+}
+
+fn admit_known(
+    app: &App,
+    caller: Caller,
+    lapse: Option<Lapse>,
+    actor: &mut Actor,
+) -> Result<Caller> {
     *actor = caller.actor();
     Span::current()
         .record("tenant", display(caller.tenant))
@@ -126,7 +171,7 @@ pub(super) fn check_lapse(lapse: Option<Lapse>) -> Result<()> {
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<&str> {
+pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
     let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
     let (scheme, secret) = value.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())

@@ -15,7 +15,7 @@ mod output;
 mod sandboxes;
 mod snapshots;
 pub(crate) mod status;
-mod stream;
+pub(crate) mod stream;
 mod volumes;
 
 use std::sync::Arc;
@@ -69,7 +69,8 @@ pub(crate) fn beside(app: &App, portal: Router<App>) -> Router {
         .layer(from_fn_with_state(app.clone(), observe::middleware))
         .with_state(app.clone());
     let router = router(app).reset_fallback().merge(portal);
-    router.layer(from_fn_with_state(app.clone(), trial::refuse))
+    let router = router.layer(from_fn_with_state(app.clone(), trial::refuse));
+    crate::e2b::before(app, router)
 }
 
 async fn no_route() -> Error {

@@ -39,7 +39,7 @@ async fn create_snapshot(
     Path(id): Path<SandboxId>,
     Idempotent(NewSnapshot { name }, idempotency): Idempotent<NewSnapshot>,
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
-    let snapshot = snapshots::create(&app, &caller, id, name, idempotency).await?;
+    let snapshot = snapshots::create(&app, &caller, id, name, true, idempotency).await?;
     Ok((StatusCode::CREATED, Json(snapshot.info(&caller.settings))))
 }
 

@@ -28,7 +28,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub(super) struct Binary(Vec<u8>);
 
 /// A request's body, which fails if the caller sends nothing for `patience`.
-pub(super) fn upload(body: Body, patience: Duration) -> impl Stream<Item = Result<Bytes>> {
+pub(crate) fn upload(body: Body, patience: Duration) -> impl Stream<Item = Result<Bytes>> {
     stream::try_unfold(body.into_data_stream(), move |mut body| async move {
         match timeout(patience, body.next()).await {
             Ok(Some(Ok(bytes))) => Ok(Some((bytes, body))),

@@ -48,6 +48,7 @@ pub struct Lifecycle {
     pub activity: Activity,
     pub bell: Bell,
     pub repairs: Arc<Semaphore>,
+    pub token_search: tokio::sync::Mutex<()>,
     pub metrics: Metrics,
 }
 
@@ -63,6 +64,7 @@ impl Lifecycle {
             activity: Activity::default(),
             bell: Bell::default(),
             repairs: Arc::new(Semaphore::new(REPAIRS)),
+            token_search: tokio::sync::Mutex::default(),
             metrics: Metrics::new(registry),
         })
     }

@@ -139,7 +139,10 @@ impl Claim {
                  issued = $8, starting = $9, starting_from = $10, base = $11, boot = $12, mounts = $13,
                  last_start = $14, crashes = $15, saved_on_node = $16, software = $17,
                  active_at = CASE WHEN state <> 'running' AND $3 = 'running' THEN now() ELSE active_at END,
-                 rolled_at = CASE WHEN generation <> $7 THEN now() ELSE rolled_at END
+                 rolled_at = CASE WHEN generation <> $7 THEN now() ELSE rolled_at END,
+                 ends_at = CASE WHEN state <> 'running' AND $3 = 'running' AND ends_at IS NULL
+                     THEN next_end(term_s, state = 'creating') ELSE ends_at END,
+                 aside_since = CASE WHEN $3 <> 'running' THEN aside_since END
              WHERE id = $1 AND claim = $2",
         )
         .bind(self.sandbox.id)

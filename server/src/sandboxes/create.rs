@@ -13,6 +13,7 @@ use super::{
     record::{open_env, seal_env},
     spec::within,
     start::{Origin, launch},
+    term::Term,
 };
 use crate::{
     App, Caller, Error, Result, Scope,
@@ -21,6 +22,7 @@ use crate::{
     idempotency::Idempotency,
     manage::quarantine,
     network,
+    ports::Exposure,
     snapshots::{self, Snapshot, SnapshotKind},
     tenants,
     usage::Usage,
@@ -42,6 +44,8 @@ struct Blueprint {
     policy: Policy,
     network: Narrowing,
     access: Access,
+    ports: Exposure,
+    term: Term,
     attachments: Vec<Attachment>,
     idempotency: Idempotency,
 }
@@ -92,6 +96,8 @@ pub async fn create(
         policy,
         network,
         access,
+        ports: request.ports.unwrap_or_default(),
+        term: request.term,
         attachments: request.volumes.unwrap_or_default(),
         idempotency,
     };
@@ -142,6 +148,8 @@ async fn fork_claimed(
         policy: parent.policy,
         network: parent.network.clone(),
         access: parent.access.clone(),
+        ports: parent.ports.clone(),
+        term: parent.term,
         attachments: Vec::new(),
         idempotency,
     };
@@ -242,9 +250,9 @@ impl Blueprint {
                  parent_sandbox, parent_snapshot, starting_from, metadata,
                  idle_timeout_s, on_idle, max_lifetime_s,
                  wake_on_access, rolling_snapshots, claimed_by, node_id, vmm, network,
-                 person_id, connectors, state, unsettled)
+                 person_id, connectors, ports, term_s, at_end, keep_aside_s, state, unsettled)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
-                 $21, $22, 'creating', true)
+                 $21, $22, $23, $24, $25, $26, 'creating', true)
              RETURNING *, set_config('synchronous_commit', 'off', true)",
         )
         .bind(id)
@@ -268,7 +276,11 @@ impl Blueprint {
         .bind(Json(vmm))
         .bind(Json(&self.network))
         .bind(self.access.person_id)
-        .bind(&self.access.connectors);
+        .bind(&self.access.connectors)
+        .bind(Json(&self.ports))
+        .bind(self.term.term_s)
+        .bind(self.term.at_end)
+        .bind(self.term.keep_aside_s);
         Ok(inserted.fetch_one(db).await?)
     }
 

@@ -20,7 +20,9 @@ mod placement;
 mod record;
 mod spec;
 mod start;
+pub mod term;
 pub mod timeouts;
+pub mod tokens;
 mod transitions;
 
 use std::collections::BTreeMap;

@@ -25,6 +25,7 @@ pub enum Operation {
     Delete,
     Rolling,
     Timeout,
+    Term,
     Repair,
     Rekey,
     Backup,

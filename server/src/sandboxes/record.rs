@@ -12,8 +12,10 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use utoipa::ToSchema;
 
-use super::{Metadata, Policy, Shape};
-use crate::{App, Code, Error, Result, connectors::access::Access, keys, volumes::Mounted};
+use super::{Metadata, Policy, Shape, term::Term};
+use crate::{
+    App, Code, Error, Result, connectors::access::Access, keys, ports::Exposure, volumes::Mounted,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
 #[serde(rename_all = "snake_case")]
@@ -81,6 +83,10 @@ pub struct Sandbox {
     pub network: Narrowing,
     #[sqlx(flatten)]
     pub access: Access,
+    #[sqlx(json)]
+    pub ports: Exposure,
+    #[sqlx(flatten)]
+    pub term: Term,
 
     pub claim: i64,
     pub unsettled: bool,

@@ -6,19 +6,20 @@ use bulkhead_protocol::{Env, SnapshotId, egress::Narrowing, node::Size};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Error, Result, volumes::Attachment};
+use super::term::Term;
+use crate::{Error, Result, ports::Exposure, volumes::Attachment};
 
 const DEFAULT_TEMPLATE: &str = "base";
 const VCPUS: RangeInclusive<u32> = 1..=32;
 const MEMORY_MIB: RangeInclusive<u32> = 128..=64 * 1024;
 const DISK_MIB: RangeInclusive<u32> = 1024..=1024 * 1024;
-const TIMEOUT_S: RangeInclusive<u32> = 0..=10 * 365 * 24 * 60 * 60;
+pub(super) const TIMEOUT_S: RangeInclusive<u32> = 0..=10 * 365 * 24 * 60 * 60;
 const MAX_METADATA_ENTRIES: usize = 256;
 const MAX_METADATA_BYTES: usize = 64 * 1024;
 
 pub type Metadata = BTreeMap<String, String>;
 
-#[derive(Debug, Deserialize, ToSchema)]
+#[derive(Debug, Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewSandbox {
     /// `base` unless there is a `snapshot`.
@@ -40,6 +41,9 @@ pub struct NewSandbox {
     pub user: Option<String>,
     /// The names of the connectors that it may use. None by default, also from a snapshot.
     pub connectors: Option<Vec<String>>,
+    pub ports: Option<Exposure>,
+    #[serde(skip)]
+    pub term: Term,
     /// 900 by default; 0 for none.
     pub idle_timeout_s: Option<u32>,
     pub on_idle: Option<OnIdle>,

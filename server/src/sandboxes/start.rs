@@ -63,6 +63,7 @@ pub async fn launch(
         Origin::Snapshot(snapshot) => Source::Snapshot {
             id: snapshot.files_id,
             platform: snapshot.platform.clone(),
+            boot: !snapshot.has_memory || snapshot.shape.size() != sandbox.shape.size(),
             mounts: snapshot.mounts.iter().map(Mounted::mount).collect(),
             relative: sandbox
                 .base

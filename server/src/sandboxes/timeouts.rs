@@ -1,4 +1,4 @@
-//! The idle time-out and the maximum lifetime. The SQL function `overdue` decides what is due.
+//! The idle time-out, the maximum lifetime and the term. The SQL function `overdue` decides what is due.
 
 use futures::FutureExt;
 
@@ -9,6 +9,8 @@ use crate::{Actor, App, Result};
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 enum Overdue {
     Quarantine,
+    Term,
+    Retention,
     Expire,
     Suspend,
     Pause,
@@ -57,6 +59,11 @@ async fn enforce_claimed(claim: &mut Claim) -> Result<()> {
     match overdue {
         None => Ok(()),
         Some(Overdue::Quarantine) => claim.put_away().await,
+        Some(Overdue::Term) => claim.end_term().await,
+        Some(Overdue::Retention) => {
+            let reason = "it was paused for as long as it was to be kept";
+            claim.delete(Some(reason.into())).await
+        }
         Some(Overdue::Expire) => {
             let reason = format!(
                 "it reached its maximum lifetime of {} s",

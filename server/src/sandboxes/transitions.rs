@@ -3,6 +3,7 @@
 use bulkhead_protocol::{NodeId, SandboxId, SnapshotId};
 use futures::{FutureExt, StreamExt, stream};
 use serde_json::json;
+use time::OffsetDateTime;
 
 use super::{
     Cause, Claim, Operation, Sandbox, State, Target,
@@ -101,12 +102,18 @@ impl Claim {
     }
 
     pub async fn suspend(&mut self, reason: Option<String>) -> Result<Sandbox> {
+        self.suspend_with(reason, true).await
+    }
+
+    /// Without `memory`, it boots from its disk when it resumes.
+    pub async fn suspend_with(&mut self, reason: Option<String>, memory: bool) -> Result<Sandbox> {
         match self.sandbox.state {
             State::Suspended => {}
             State::Running | State::Paused => {
                 let order = Order {
                     event: Some((EventType::Suspended, json!({ "reason": reason }))),
                     next: Some(self.sandbox.with_state(State::Suspended, reason)),
+                    memory,
                     ..SnapshotKind::Suspend.order()
                 };
                 snapshots::take(self, order).await?;
@@ -183,10 +190,18 @@ impl Claim {
 }
 
 impl Sandbox {
-    pub(super) fn check_wakeable(&self, action: &str) -> Result<()> {
+    pub fn check_wakeable(&self, action: &str) -> Result<()> {
+        let now = OffsetDateTime::now_utc();
+        if self.term.is_as_good_as_deleted(now) {
+            return Err(super::not_found());
+        }
+        let wakes = self.policy.wake_on_access || self.term.is_current(now);
         match self.state {
+            State::Running if !wakes && self.term.has_lapsed(now) => {
+                Err(self.with_state(State::Suspended, None).cannot(action))
+            }
             State::Running => Ok(()),
-            State::Paused | State::Suspended if self.policy.wake_on_access => Ok(()),
+            State::Paused | State::Suspended if wakes => Ok(()),
             _ => Err(self.cannot(action)),
         }
     }

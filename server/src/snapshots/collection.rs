@@ -167,16 +167,17 @@ async fn live(app: &App, tenant: TenantId) -> Result<(Live, i64)> {
 
 /// The parts that the tenant's committed snapshots and its volumes consist of.
 pub async fn live_parts(db: &mut PgConnection, tenant: TenantId) -> Result<HashSet<PartRef>> {
-    let snapshots: Vec<(SnapshotId, Json<Vec<Mounted>>)> = sqlx::query_as(
-        "SELECT files_id, mounts FROM snapshots WHERE tenant_id = $1 AND status <> 'pending'",
+    let snapshots: Vec<(SnapshotId, bool, Json<Vec<Mounted>>)> = sqlx::query_as(
+        "SELECT files_id, has_memory, mounts FROM snapshots WHERE tenant_id = $1 AND status <> 'pending'",
     )
     .bind(tenant)
     .fetch_all(&mut *db)
     .await?;
     let mut parts = volumes::contents(db, tenant).await?;
-    for (files, Json(mounts)) in snapshots {
+    for (files, has_memory, Json(mounts)) in snapshots {
+        let machine = super::write::machine_parts(has_memory).iter().copied();
         let volumes = mounts.iter().map(|mount| Part::Volume(mount.slot));
-        parts.extend(volumes.chain(Part::MACHINE).map(|part| part.of(files)));
+        parts.extend(volumes.chain(machine).map(|part| part.of(files)));
     }
     Ok(parts)
 }

@@ -73,6 +73,8 @@ pub struct Snapshot {
     pub platform: Platform,
     #[sqlx(json)]
     pub software: Software,
+    /// Without it, a sandbox that starts from it boots its disk.
+    pub has_memory: bool,
     pub stored_bytes: i64,
     pub read_bytes: i64,
     pub frozen_ms: f64,
@@ -137,6 +139,7 @@ pub async fn create(
     caller: &Caller,
     sandbox: SandboxId,
     name: Option<String>,
+    memory: bool,
     mut idempotency: Idempotency,
 ) -> Result<Snapshot> {
     caller.require(Scope::Lifecycle)?;
@@ -147,6 +150,7 @@ pub async fn create(
     }
     let order = Order {
         name,
+        memory,
         idempotency,
         ..SnapshotKind::Named.order()
     };

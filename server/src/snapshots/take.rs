@@ -11,7 +11,7 @@ use sqlx::types::Json;
 
 use super::{
     Snapshot, SnapshotKind, collection,
-    write::{Contents, Written, insert_pending, write},
+    write::{Contents, Written, insert_pending, machine_parts, write},
 };
 use crate::{
     Code, Error, Result,
@@ -28,6 +28,8 @@ const MAX_NAMED: i64 = 100_000;
 pub struct Order {
     pub kind: SnapshotKind,
     pub name: Option<String>,
+    /// Whether it has the VM's memory, or only its disk and volumes.
+    pub memory: bool,
     pub idempotency: Idempotency,
     /// What the sandbox becomes with the same commit, and the event that says so.
     pub next: Option<Sandbox>,
@@ -41,6 +43,7 @@ impl SnapshotKind {
         Order {
             kind: self,
             name: None,
+            memory: true,
             idempotency: Idempotency::default(),
             next: None,
             event: None,
@@ -57,7 +60,7 @@ pub async fn take(claim: &mut Claim, mut order: Order) -> Result<Snapshot> {
     let saved = [&next.mounts[..], &leaving].concat();
     let contents = Contents {
         kind: order.kind,
-        machine: true,
+        machine: machine_parts(order.memory),
         volumes: &saved,
     };
     let written = write(claim, contents, order.saved.take()).await?;
@@ -75,7 +78,7 @@ pub async fn take(claim: &mut Claim, mut order: Order) -> Result<Snapshot> {
 
 /// A snapshot that the app asked for. That of a suspended sandbox needs no VM: it shares the
 /// files of the snapshot that the sandbox would resume from.
-pub async fn named(claim: &mut Claim, order: Order) -> Result<Snapshot> {
+pub async fn named(claim: &mut Claim, mut order: Order) -> Result<Snapshot> {
     check_room_for_named(claim).await?;
     if claim.sandbox.state.has_vm() {
         return take(claim, order).await;
@@ -84,6 +87,7 @@ pub async fn named(claim: &mut Claim, order: Order) -> Result<Snapshot> {
     let base = super::base_of(&claim.app, &sandbox).await?;
     let base = (base.filter(|_| sandbox.state == State::Suspended))
         .ok_or_else(|| sandbox.cannot("snapshot"))?;
+    order.memory &= base.has_memory;
     let shared = Written {
         id: base.files_id,
         captured: Captured {
@@ -129,7 +133,7 @@ async fn keep(
 ) -> Result<Snapshot> {
     let snapshot: Snapshot = sqlx::query_as(
         "UPDATE snapshots SET status = 'kept', files_id = $2, name = $3, mounts = $4, platform = $5,
-             stored_bytes = $6, read_bytes = $7, frozen_ms = $8
+             stored_bytes = $6, read_bytes = $7, frozen_ms = $8, has_memory = $9
          WHERE id = $1 RETURNING *",
     )
     .bind(id)
@@ -140,6 +144,7 @@ async fn keep(
     .bind(files.uploaded.stored_bytes.cast_signed())
     .bind(files.uploaded.read_bytes.cast_signed())
     .bind(Duration::from_micros(files.captured.frozen_micros).as_secs_f64() * 1000.0)
+    .bind(order.memory)
     .fetch_one(&mut **tx)
     .await?;
     collection::charge(tx, sandbox.tenant_id, snapshot.stored_bytes).await?;

@@ -29,8 +29,8 @@ pub struct Written {
 #[derive(Debug, Clone, Copy)]
 pub struct Contents<'a> {
     pub kind: SnapshotKind,
-    /// The device state, memory and disk.
-    pub machine: bool,
+    /// Which of the device state, memory and disk.
+    pub machine: &'a [Part],
     pub volumes: &'a [Mounted],
 }
 
@@ -39,7 +39,7 @@ pub async fn write_volumes(claim: &mut Claim) -> Result<Written> {
     let mounts = claim.sandbox.mounts.clone();
     let contents = Contents {
         kind: SnapshotKind::Volume,
-        machine: false,
+        machine: &[],
         volumes: &mounts,
     };
     write(claim, contents, None).await
@@ -80,7 +80,7 @@ pub async fn write(
         // A sync lets the guest run.
         sync: !is_routine && !sandbox.quarantined,
         // If this VM is about to end, nothing may happen in it that the snapshot lacks.
-        pause: !contents.machine
+        pause: contents.machine.is_empty()
             || matches!(
                 contents.kind,
                 SnapshotKind::Suspend | SnapshotKind::Rollback
@@ -100,12 +100,12 @@ pub async fn write(
     claim.step("captured");
 
     let node = claim.node().await?;
-    if contents.machine {
+    if !contents.machine.is_empty() {
         let parent = match base {
             Some(base) => Some(base),
             None => upload_boot(&app, &node, &sandbox, keys.clone()).await?,
         };
-        parts.extend(machine_parts(parent));
+        parts.extend(building_on(parent, contents.machine));
     }
     let uploaded = node
         .upload(
@@ -187,7 +187,7 @@ async fn upload_boot(
     }
     let upload = Upload {
         keys,
-        parts: machine_parts(None).into(),
+        parts: building_on(None, &Part::MACHINE).collect(),
         verify: false,
     };
     match node.upload(boot, &upload).await {
@@ -204,8 +204,15 @@ async fn upload_boot(
     }
 }
 
-fn machine_parts(parent: Option<SnapshotId>) -> [UploadPart; 3] {
-    Part::MACHINE.map(|part| UploadPart {
+pub fn machine_parts(with_memory: bool) -> &'static [Part] {
+    match with_memory {
+        true => &Part::MACHINE,
+        false => &[Part::Disk],
+    }
+}
+
+fn building_on(parent: Option<SnapshotId>, parts: &[Part]) -> impl Iterator<Item = UploadPart> {
+    parts.iter().map(move |&part| UploadPart {
         part,
         parent: parent.map(|snapshot| PartRef { snapshot, part }),
     })
