@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use bulkhead_net::Authority;
-use bulkhead_server::PgConnectOptions;
+use bulkhead_server::{PgConnectOptions, SandboxDomain};
 use serde::Deserialize;
 
 use crate::{
@@ -87,6 +87,8 @@ pub struct Config {
     pub database_url: Option<DatabaseUrl>,
     /// More names for the certificate that the appliance makes for itself.
     pub names: Vec<HostName>,
+    /// With wildcard DNS, each port of each sandbox has a host name under this.
+    pub sandbox_domain: Option<String>,
     pub tls: Option<Tls>,
     pub node: Node,
     /// The PKCS#11 modules that may be loaded, by name.
@@ -167,6 +169,14 @@ impl Config {
         self.listen.unwrap_or(DEFAULT_ADDRESS)
     }
 
+    pub fn sandbox_domain(&self) -> Result<Option<SandboxDomain>> {
+        let names: Vec<_> = self.names.iter().map(ToString::to_string).collect();
+        let domain = self.sandbox_domain.as_deref();
+        Ok(domain
+            .map(|text| SandboxDomain::new(text, &names))
+            .transpose()?)
+    }
+
     /// Where a browser finds the server.
     pub fn url(&self) -> String {
         let listen = self.listen();
@@ -200,10 +210,12 @@ impl Config {
                 line_at(error.valid_up_to())
             )
         })?;
-        toml::from_str(text).map_err(|error| {
+        let config: Self = toml::from_str(text).map_err(|error| {
             let line = line_at(error.span().map_or(0, |span| span.start));
             anyhow!("line {line}: {}", error.message())
-        })
+        })?;
+        config.sandbox_domain()?;
+        Ok(config)
     }
 }
 
@@ -255,6 +267,10 @@ mod tests {
             (b"\nlisten = '8443'", "line 2: invalid socket address"),
             (b"\nnames = ['https://a']", "line 2: expected a host's name"),
             (b"[node]\r\nvmm = 'auto'", "line 2: unknown variant `auto`"),
+            (
+                b"names = ['a.corp.test']\nsandbox_domain = 'b.corp.test'",
+                "pages under `sandbox_domain` could set cookies for a.corp.test",
+            ),
             (b"\xff\xfen\0", "line 1: save the file as UTF-8"),
         ] {
             assert!(mistake(file).starts_with(expected), "{}", mistake(file));

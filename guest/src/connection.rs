@@ -65,7 +65,12 @@ impl Connection {
         }
     }
 
-    async fn flush(&mut self) -> Result<()> {
+    /// For an operation in which both sides speak at once.
+    pub fn frames(&mut self) -> &mut Framed<TcpStream, Codec<Request>> {
+        &mut self.0
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
         SinkExt::<Frame<Reply>>::flush(&mut self.0)
             .await
             .map_err(broken)

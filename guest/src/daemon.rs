@@ -15,7 +15,7 @@ use crate::{
     failure::{Context, Result, tolerate},
     file,
     image::{self, Startup},
-    trust, volume,
+    port, trust, volume,
     wake::{self, Identity},
     workload::Workload,
 };
@@ -137,6 +137,9 @@ impl Daemon {
                 }
                 Reply::Done
             }
+            Request::Connect { port, loopback } => {
+                port::serve(port, loopback, connection).await.map(done)?
+            }
             Request::File {
                 path,
                 user,
@@ -155,6 +158,7 @@ impl Daemon {
             Request::Start { .. }
                 | Request::Attach { .. }
                 | Request::Input { .. }
+                | Request::Connect { .. }
                 | Request::File { .. }
         );
         if may_linger && self.connections.borrow().len() > MAX_CONNECTIONS {

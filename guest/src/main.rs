@@ -12,6 +12,7 @@ mod failure;
 mod file;
 mod image;
 mod kernel;
+mod port;
 mod trust;
 mod volume;
 mod wake;

@@ -6,7 +6,7 @@ use reqwest::{ClientBuilder, redirect::Policy};
 
 use crate::{
     CONNECTION_WINDOW, Error, FRAME_BYTES, Identity, PING_INTERVAL, PING_TIMEOUT, STREAM_WINDOW,
-    identity::client_config,
+    identity::{H2, client_config},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -15,6 +15,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// environment's proxy settings. Requests have no time-out of their own.
 pub fn client(ca: &str) -> Result<ClientBuilder, Error> {
     builder(ca, None)
+}
+
+/// As [`client`], but it speaks only HTTP/1.1, whose connections can be upgraded.
+pub fn http1_client(ca: &str) -> Result<ClientBuilder, Error> {
+    let mut tls = client_config(ca, None)?;
+    tls.alpn_protocols.retain(|protocol| protocol != H2);
+    Ok(client(ca)?.tls_backend_preconfigured(tls).http1_only())
 }
 
 pub(crate) fn builder(ca: &str, own: Option<&Identity>) -> Result<ClientBuilder, Error> {

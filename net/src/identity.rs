@@ -83,7 +83,7 @@ pub fn client_config(ca: &str, own: Option<&Identity>) -> Result<ClientConfig, E
     Ok(config)
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 

@@ -16,10 +16,11 @@ mod proxy;
 mod resolver;
 mod serve;
 mod stream;
+mod unverified;
 
 pub use authority::{Authority, SigningRequest};
 pub use certificate::Certificate;
-pub use client::client;
+pub use client::{client, http1_client};
 pub use http::{HttpClient, HttpError, Request, Response, destination};
 pub use identity::{Identity, client_config};
 pub use linger::Lingering;
@@ -27,6 +28,7 @@ pub use outbound::{ConnectError, Guard, Outbound, own_addresses};
 pub use proxy::ProxyError;
 pub use serve::{Hello, Peer, Site, SiteKey, serve};
 pub use stream::Dialer;
+pub use unverified::tls_with_anyone;
 
 /// How much of one HTTP/2 stream may be in flight, and so wait in the receiver's memory.
 const STREAM_WINDOW: u32 = 1024 * 1024;

@@ -197,7 +197,7 @@ async fn connection(
         });
         site.router.clone().oneshot(request)
     });
-    let mut serving = pin!(http.serve_connection(TokioIo::new(stream), service));
+    let mut serving = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         result = &mut serving => return result.map_err(io::Error::other),
         // HTTP/2 has no time-out for a client that never finishes its preface.

@@ -74,6 +74,9 @@ pub struct Size {
     pub disk_mib: u32,
 }
 
+/// The built-in template that runs the code interpreter.
+pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
+
 impl Default for Size {
     fn default() -> Self {
         Self {

@@ -262,6 +262,12 @@ async fn look_up(
     }))
 }
 
+/// Whether this has the form of an app's key or an admin's, and so must not be passed on.
+pub(crate) fn is_one(text: &str) -> bool {
+    let marks = [MARK, E2B_MARK, crate::manage::admin_keys::MARK];
+    marks.iter().any(|mark| text.starts_with(mark))
+}
+
 /// A key has 256 random bits, so a fast hash without a salt is enough.
 pub(crate) fn hash(secret: &str) -> Vec<u8> {
     digest(&SHA256, secret.as_bytes()).as_ref().to_vec()

@@ -25,6 +25,7 @@ use crate::{
     manage::certificates::Loaded,
     network::epochs,
     observe::Metrics,
+    ports::Ports,
     trial::Trial,
 };
 
@@ -47,6 +48,7 @@ pub struct Shared {
     pub lifecycle: Lifecycle,
     pub network_bell: epochs::Bell,
     pub connectors: connectors::Memory,
+    pub ports: Ports,
     pub metrics: Metrics,
     pub trial: Trial,
     /// By the database's clock.
@@ -78,6 +80,7 @@ impl App {
             lifecycle: Lifecycle::new(&config.store_dir, &mut registry)?,
             network_bell: epochs::Bell::default(),
             connectors: connectors::Memory::default(),
+            ports: Ports::new(config.sandbox_domain.clone()),
             metrics: Metrics::new(registry),
             trial: Trial::begin_if_asked(&config.dir),
             tasks: TaskTracker::new(),

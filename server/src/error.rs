@@ -54,6 +54,7 @@ pub enum Code {
     SandboxExhausted,
     Internal,
     SandboxUnreachable,
+    PortClosed,
     IdentityProviderFailed,
     ConnectorFailed,
     NoCapacity,
@@ -84,7 +85,7 @@ impl Code {
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             RateLimited | SandboxExhausted => StatusCode::TOO_MANY_REQUESTS,
             Internal => StatusCode::INTERNAL_SERVER_ERROR,
-            SandboxUnreachable | IdentityProviderFailed | ConnectorFailed => {
+            SandboxUnreachable | PortClosed | IdentityProviderFailed | ConnectorFailed => {
                 StatusCode::BAD_GATEWAY
             }
             NoCapacity | NodeUnavailable | DatabaseUnavailable | StoreUnavailable
@@ -272,6 +273,7 @@ impl From<Failure> for Error {
             FailureKind::Conflict => Code::Conflict,
             FailureKind::DiskFull => Code::DiskFull,
             FailureKind::Exhausted => Code::SandboxExhausted,
+            FailureKind::PortClosed => Code::PortClosed,
             FailureKind::Internal => Code::SandboxUnreachable,
         };
         let message = failure.message.chars().take(MAX_GUEST_MESSAGE_CHARS);

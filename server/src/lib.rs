@@ -56,6 +56,7 @@ pub use self::{
     app::App,
     error::{Code, Error, Result},
     people::Person,
+    ports::{Domain as SandboxDomain, DomainError, PublicPorts},
     role::{Right, Role},
     run::{Config, SiteCertificate, StartError, run},
     trial::TRIAL_FILE,

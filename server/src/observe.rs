@@ -22,7 +22,7 @@ use prometheus_client::{
 };
 use tracing::{Instrument, field::Empty};
 
-use crate::{App, Error, Result};
+use crate::{App, Error, Result, ports::Relayed};
 
 /// Polled by machines all day, and so logged only when they fail.
 const QUIET_ROUTES: [&str; 8] = [
@@ -62,6 +62,10 @@ pub(crate) struct Route {
     pub route: String,
 }
 
+/// What to call the route of a request that matches no pattern.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Unrouted(pub &'static str);
+
 impl Route {
     /// Callers cannot add to the set of these by making up paths or methods.
     pub(crate) fn of(request: &Request) -> Self {
@@ -75,9 +79,13 @@ impl Route {
         ];
         let method = Some(request.method()).filter(|method| METHODS.contains(method));
         let route = request.extensions().get::<MatchedPath>();
+        let other = request
+            .extensions()
+            .get()
+            .map_or("other", |Unrouted(name)| name);
         Self {
             method: method.map_or("other", Method::as_str).to_owned(),
-            route: route.map_or("other", MatchedPath::as_str).to_owned(),
+            route: route.map_or(other, MatchedPath::as_str).to_owned(),
         }
     }
 }
@@ -171,6 +179,9 @@ pub(crate) async fn middleware(State(app): State<App>, request: Request, next: N
     let is_asset = route.route.starts_with("/assets/");
     requests.get_or_create(&Outcome { status, route }).inc();
 
+    if response.extensions().get::<Relayed>().is_some() {
+        return response;
+    }
     let headers = response.headers_mut();
     if let Ok(id) = HeaderValue::try_from(id.to_string()) {
         headers.insert("x-request-id", id);

@@ -15,8 +15,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    App, Code, Error, Result, admin, api, audit, backup::import::ImportError,
-    certificates::REISSUE_INTERVAL, idempotency, lifecycle, manage, people,
+    App, Code, Error, Result, SandboxDomain, admin, api, audit, backup::import::ImportError,
+    certificates::REISSUE_INTERVAL, idempotency, lifecycle, manage, people, ports,
 };
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(30);
@@ -35,6 +35,8 @@ pub struct Config {
     pub database: PgConnectOptions,
     /// More host names and addresses for the certificate that the server issues to itself.
     pub names: Vec<String>,
+    /// Under which each port of each sandbox has a host name.
+    pub sandbox_domain: Option<SandboxDomain>,
     /// Takes that certificate's place, except for clients on this host that dial an address.
     pub certificate: Option<SiteCertificate>,
 }
@@ -76,19 +78,22 @@ pub enum StartError {
 
 /// Serves the API, the portal, the nodes and the admin socket until `shutdown`.
 pub async fn run(
-    config: Config,
+    mut config: Config,
     portal: fn(&App) -> axum::Router<App>,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> Result<(), StartError> {
     let address = listener.local_addr();
     let address = address.map_err(|error| StartError::Listen("the API's port".into(), error))?;
+    config.sandbox_domain = (config.sandbox_domain).map(|domain| domain.or_port(address.port()));
+    let wildcard = config.sandbox_domain.as_ref().map(SandboxDomain::wildcard);
+    config.names.extend(wildcard);
     let opening = App::open(&config, shutdown.clone());
     let Some(app) = shutdown.run_until_cancelled(opening).await.transpose()? else {
         return Ok(());
     };
 
-    let router = api::beside(&app, portal(&app));
+    let router = ports::in_front_of(&app, api::beside(&app, portal(&app)));
     let public_site = || {
         let (authorities, now) = (&app.authorities, OffsetDateTime::now_utc());
         let identity = authorities.public_identity(&config.names, address.ip(), now)?;

@@ -10,7 +10,7 @@ use time::OffsetDateTime;
 use utoipa::ToSchema;
 
 use crate::{
-    Actor, App, Code, Error, Result,
+    Actor, App, Code, Error, PublicPorts, Result,
     api::extract,
     audit::{self, Entry},
     keys, names,
@@ -99,6 +99,7 @@ pub struct Settings {
     pub keep_all_snapshots: bool,
     /// VMs kept ready for each template and size in use.
     pub warm_pool: u8,
+    pub public_ports: PublicPorts,
 }
 
 impl Default for Settings {
@@ -108,6 +109,7 @@ impl Default for Settings {
             snapshot_retention_s: 7 * Self::DAY,
             keep_all_snapshots: false,
             warm_pool: 1,
+            public_ports: PublicPorts::default(),
         }
     }
 }

@@ -22,6 +22,7 @@ mod lifecycle;
 mod lifecycle_model;
 mod network;
 mod outdated;
+mod ports;
 mod quarantine;
 mod readme;
 mod recovery;

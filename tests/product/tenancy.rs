@@ -39,6 +39,9 @@ const CALLS: &[(&str, &str)] = &[
     ("POST /v1/sandboxes/{id}/files/move", "?path=kept&to=moved"),
     ("GET /v1/sandboxes/{id}/files/watch", "?path=."),
     ("GET /v1/sandboxes/{id}/network/explain", "?url=example.com"),
+    ("GET /v1/sandboxes/{id}/ports/{port}", ""),
+    ("POST /v1/sandboxes/{id}/ports/{port}/links", ""),
+    ("GET /v1/sandboxes/{id}/ports/{port}/tunnel", ""),
     ("POST /v1/sandboxes/{id}/snapshots", ""),
     ("GET /v1/sandboxes/{id}/snapshots", ""),
     ("GET /v1/snapshots", ""),
@@ -70,6 +73,7 @@ async fn answer(app: &App, own: &str, (route, rest): (&str, &str), ids: &Ids) ->
             .replace("snapshots/{id}", "snapshots/$snapshot")
             .replace("volumes/{id}", "volumes/$volume")
             .replace("{volume}", "$volume")
+            .replace("{port}", "80")
             .replace("{command}", "$command")
             .replace("$own", own);
         ids.iter()

@@ -81,6 +81,9 @@ pub struct Changes {
     /// VMs kept ready for each template and size in use
     #[arg(long, value_name = "N", help_heading = "Settings")]
     warm_pool: Option<u8>,
+    /// Whether sandboxes' ports may answer those who have no credential
+    #[arg(long, value_name = "WHEN", value_parser = ["never", "on_request", "by_default"], help_heading = "Settings")]
+    public_ports: Option<String>,
 }
 
 impl Command {

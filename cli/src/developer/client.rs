@@ -5,7 +5,7 @@ use std::{env, fmt, fs};
 use anyhow::{Context, Result, ensure};
 use bulkhead_net::Identity;
 use bulkhead_protocol::SandboxId;
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded, Url};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ pub struct Client {
     http: reqwest::Client,
     url: Url,
     key: SecretString,
+    ca: String,
 }
 
 impl Client {
@@ -36,6 +37,17 @@ impl Client {
                 .context("BULKHEAD_CA is unusable")?
                 .build()?,
             key,
+            ca: ca.to_owned(),
+        })
+    }
+
+    /// The same, for [`Call::upgrade`].
+    pub(super) fn for_upgrades(&self) -> Result<Self> {
+        Ok(Self {
+            http: bulkhead_net::http1_client(&self.ca)?.build()?,
+            url: self.url.clone(),
+            key: self.key.clone(),
+            ca: self.ca.clone(),
         })
     }
 
@@ -139,7 +151,7 @@ impl Call {
         let response = self.0.send().await.map_err(reqwest::Error::without_url);
         let response = response.context("cannot reach the appliance at BULKHEAD_URL")?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let problem = response.json::<Problem>().await.ok();
@@ -174,6 +186,13 @@ impl Call {
                 return Ok(items);
             }
         }
+    }
+
+    pub async fn upgrade(self, protocol: &str) -> Result<Upgraded> {
+        let request = self.0.header("connection", "upgrade");
+        let response = Self(request.header("upgrade", protocol)).send().await?;
+        let upgraded = response.upgrade().await;
+        upgraded.context("the connection was not upgraded; is a proxy in the way?")
     }
 
     pub async fn events(self) -> Result<EventStream> {

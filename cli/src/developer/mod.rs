@@ -5,6 +5,7 @@ mod copy;
 mod event_stream;
 mod events;
 mod exec;
+mod forward;
 mod lineage;
 pub mod output;
 mod sandbox;

@@ -8,7 +8,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
-    Client, copy, exec, given, lineage, object,
+    Client, copy, exec, forward, given, lineage, object,
     output::{Column, Format, cell},
     pair, variable,
 };
@@ -54,6 +54,8 @@ pub enum Command {
     Shell(exec::Shell),
     /// Copy a file into or out of a sandbox
     Cp(copy::Copy),
+    /// Carry connections to a port here to a port of a sandbox
+    Forward(forward::Forward),
     /// Delete sandboxes
     Rm {
         #[arg(required = true)]
@@ -185,6 +187,7 @@ impl Command {
         match self {
             Self::Exec(exec) => return Ok(exec::exit_code(exec.run(client).await)),
             Self::Shell(shell) => return Ok(exec::exit_code(shell.run(client).await)),
+            Self::Forward(forward) => forward.run(client).await?,
             Self::Cp(copy) => copy.run(client).await?,
             Self::Create {
                 shape,

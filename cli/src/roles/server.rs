@@ -37,6 +37,7 @@ impl Server {
         self.role.begin()?;
         let config = self.config.load(dir)?;
         let certificate = site_certificate(&config)?;
+        let sandbox_domain = config.sandbox_domain()?;
         let listen = self.listen.unwrap_or(config.listen());
         let listener = TcpListener::bind(listen).map_err(|error| listen_error(listen, &error))?;
         listener.set_nonblocking(true)?;
@@ -62,6 +63,7 @@ impl Server {
             store_dir: inner.store(),
             database,
             names: config.names.iter().map(ToString::to_string).collect(),
+            sandbox_domain,
             certificate,
         };
         tokio::runtime::Runtime::new()?.block_on(async {

@@ -63,6 +63,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Channel<S> {
         )
     }
 
+    /// For an operation in which both sides speak at once.
+    pub fn into_frames(self) -> Framed<S, Codec<Reply>> {
+        self.0
+    }
+
     pub async fn done(&mut self) -> Result<(), ChannelError> {
         expect_done(self.frame().await?)
     }

@@ -118,6 +118,11 @@ pub enum Request {
     /// Answered by one [`Reply::Command`] each, oldest first, and [`Reply::Done`].
     ListCommands,
 
+    /// Connects to a TCP port of the workload: on loopback, if that is allowed, or else at its own
+    /// address. Answered by [`Reply::Done`]. Then data frames flow both ways, each way ends with
+    /// [`Frame::End`], and a second [`Reply::Done`] says that all was delivered.
+    Connect { port: u16, loopback: bool },
+
     /// Acts with `user`'s permissions. A relative `path` starts at that user's home.
     File {
         path: String,
@@ -186,6 +191,8 @@ pub enum FailureKind {
     DiskFull,
     /// The guest is out of processes or memory, or past one of the daemon's limits.
     Exhausted,
+    /// Nothing listens there.
+    PortClosed,
     /// The request is newer than this daemon.
     Unsupported,
     #[serde(other)]

@@ -29,13 +29,15 @@ use crate::{
 pub struct RateLimits(Mutex<HashMap<Limited, (NonZeroU32, DefaultDirectRateLimiter)>>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Limited {
+pub(crate) enum Limited {
     Tenant(TenantId),
+    Ports(TenantId),
+    PublicPorts(TenantId),
     AdminKey(ApiKeyId),
 }
 
 impl RateLimits {
-    pub(super) fn check(&self, who: Limited, rate: NonZeroU32) -> Result<()> {
+    pub(crate) fn check(&self, who: Limited, rate: NonZeroU32) -> Result<()> {
         let fresh = || (rate, RateLimiter::direct(Quota::per_second(rate)));
         let mut limits = locked(&self.0);
         let limit = limits.entry(who).or_insert_with(fresh);
@@ -44,7 +46,9 @@ impl RateLimits {
         }
         limit.1.check().map_err(|_| {
             let limit = match who {
-                Limited::Tenant(_) => "the tenant's quota `requests_per_s`",
+                Limited::Tenant(_) | Limited::Ports(_) | Limited::PublicPorts(_) => {
+                    "the tenant's quota `requests_per_s`"
+                }
                 Limited::AdminKey(_) => "an admin key's limit of requests a second",
             };
             Error::new(Code::RateLimited, format!("{limit} is {rate}; slow down"))
@@ -159,11 +163,11 @@ fn refuse(detail: &'static str) -> Error {
     Error::new(Code::Unauthenticated, detail)
 }
 
-pub(super) fn unknown_key() -> Error {
+pub(crate) fn unknown_key() -> Error {
     refuse("this API key is not known here")
 }
 
-pub(super) fn check_lapse(lapse: Option<Lapse>) -> Result<()> {
+pub(crate) fn check_lapse(lapse: Option<Lapse>) -> Result<()> {
     match lapse {
         Some(Lapse::Revoked) => Err(refuse("this API key was revoked; ask for a new one")),
         Some(Lapse::Expired) => Err(refuse("this API key has expired; ask for a new one")),

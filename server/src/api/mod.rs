@@ -12,6 +12,7 @@ mod key;
 mod network;
 mod openapi;
 mod output;
+mod ports;
 mod sandboxes;
 mod snapshots;
 pub(crate) mod status;
@@ -40,6 +41,7 @@ fn routes() -> OpenApiRouter<App> {
         .merge(events::routes())
         .merge(commands::routes())
         .merge(files::routes())
+        .merge(ports::routes())
         .merge(network::routes())
         .merge(admin::routes())
         .merge(key::routes())

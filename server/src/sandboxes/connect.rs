@@ -1,4 +1,4 @@
-//! The way to a sandbox's guest daemon, for commands and files.
+//! The way to a sandbox's guest daemon, for commands, files and ports.
 
 use std::time::Duration;
 
@@ -12,40 +12,44 @@ use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 use tokio_util::codec::Encoder;
 
-use super::{Operation, Sandbox, State, activity::InUse};
+use super::{Operation, Sandbox, State, Target, activity::InUse};
 use crate::{
-    App, Caller, Code, Error, Result, Scope,
+    Actor, App, Caller, Code, Error, Result, Scope,
     node_client::{NodeClient, NodeError, Tunnel},
 };
 
 /// How long a call waits for a node that is restarting, or for a dead VM to be noticed.
 const PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-const ACTION: &str = "run commands or reach files in";
+const ACTION: &str = "run commands or reach files or ports in";
 
 /// A sandbox that the caller may use. It is not idle while this or one of its channels lives.
 #[derive(Debug, Clone)]
 pub struct Guest {
     app: App,
-    caller: Caller,
+    actor: Actor,
     sandbox: Sandbox,
     in_use: InUse,
 }
 
 pub async fn connect(app: &App, caller: &Caller, id: SandboxId) -> Result<Guest> {
     caller.require(Scope::Exec)?;
-    let sandbox = super::find(app, caller, id).await?;
+    connect_as(app, caller.actor(), super::find(app, caller, id).await?).await
+}
+
+/// For a caller that has itself decided that `actor` may, as for a stranger at a public port.
+pub async fn connect_as(app: &App, actor: Actor, sandbox: Sandbox) -> Result<Guest> {
     sandbox.check_not_quarantined()?;
     // Its node may not have frozen it yet.
-    crate::keys::secrets(app, caller.tenant).await?;
+    crate::keys::secrets(app, sandbox.tenant_id).await?;
     if sandbox.state != State::Creating {
         sandbox.check_wakeable(ACTION)?;
     }
     let mut guest = Guest {
         app: app.clone(),
-        caller: caller.clone(),
+        actor,
+        in_use: app.lifecycle.activity.begin(sandbox.id),
         sandbox,
-        in_use: app.lifecycle.activity.begin(id),
     };
     if guest.sandbox.state != State::Running {
         guest.sandbox = guest.wake(false, Instant::now() + PATIENCE).await?;
@@ -54,6 +58,14 @@ pub async fn connect(app: &App, caller: &Caller, id: SandboxId) -> Result<Guest>
 }
 
 impl Guest {
+    pub fn target(&self) -> Target {
+        self.sandbox.target()
+    }
+
+    pub fn actor(&self) -> &Actor {
+        &self.actor
+    }
+
     /// Sends `request` to the guest, at most once. If the VM turns out to be frozen or gone, this
     /// waits for whatever is happening to the sandbox, and wakes or recovers it.
     pub async fn open(&self, request: Request) -> Result<Channel<Tunnel>> {
@@ -87,7 +99,7 @@ impl Guest {
     /// With `doubt`, checks that a sandbox that is said to be running has its VM.
     async fn wake(&self, doubt: bool, deadline: Instant) -> Result<Sandbox> {
         loop {
-            let actor = self.caller.actor();
+            let actor = self.actor.clone();
             let woken =
                 Operation::Resume.perform(&self.app, actor, self.sandbox.target(), move |claim| {
                     async move {

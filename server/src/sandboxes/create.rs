@@ -67,6 +67,8 @@ pub async fn create(
         return super::find(app, caller, id).await;
     }
     let (metadata, policy) = request.settings()?;
+    let ports = request.ports.clone().unwrap_or_default();
+    ports.check(&caller.settings)?;
     let (mut snapshot, mut env) = (None, Env::default());
     if let Some(id) = request.snapshot {
         let found = snapshots::find(app, caller, id).await?;
@@ -96,7 +98,7 @@ pub async fn create(
         policy,
         network,
         access,
-        ports: request.ports.unwrap_or_default(),
+        ports,
         term: request.term,
         attachments: request.volumes.unwrap_or_default(),
         idempotency,

@@ -38,7 +38,7 @@ use utoipa::{IntoParams, ToSchema};
 
 pub use self::{
     claim::{Claim, Target},
-    connect::{Guest, connect},
+    connect::{Guest, connect, connect_as},
     create::{create, fork},
     delete::{delete, remove},
     operation::{Operation, Work},
@@ -51,6 +51,7 @@ use crate::{
     App, Caller, Error, Result, Scope, audit,
     connectors::{SandboxConnector, access},
     paging::{Created, Page, PageQuery},
+    ports::Exposure,
 };
 
 /// A sandbox, as its app sees it.
@@ -69,6 +70,7 @@ pub struct SandboxInfo {
     pub metadata: BTreeMap<String, String>,
     pub volumes: Vec<MountInfo>,
     pub network: Narrowing,
+    pub ports: Exposure,
     /// The member for whom it works.
     pub user: Option<PersonId>,
     pub connectors: Vec<SandboxConnector>,
@@ -154,6 +156,7 @@ impl SandboxInfo {
             metadata: sandbox.metadata,
             volumes: volumes.collect(),
             network: sandbox.network,
+            ports: sandbox.ports,
             user: sandbox.access.person_id,
             connectors,
             policy: sandbox.policy,

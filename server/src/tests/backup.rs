@@ -45,6 +45,7 @@ async fn restore(stream: &[u8], database: PgConnectOptions) -> Result<Server, St
         store_dir: dir.path().into(),
         database,
         names: Vec::new(),
+        sandbox_domain: None,
         certificate: None,
     };
     Server::open(config, dir).await

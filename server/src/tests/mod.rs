@@ -55,6 +55,7 @@ impl Server {
             store_dir: dir.path().into(),
             database: postgres::database().await,
             names: Vec::new(),
+            sandbox_domain: None,
             certificate: None,
         };
         Self::open(config, dir).await.unwrap()

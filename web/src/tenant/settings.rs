@@ -3,7 +3,7 @@
 use askama::Template;
 use axum::{Router, response::Response, routing::get};
 use bulkhead_server::{
-    App, Result,
+    App, PublicPorts, Result,
     manage::tenants::{self, TenantInfo},
 };
 use serde_json::json;
@@ -18,6 +18,30 @@ use crate::{
 
 const PAGE: &str = "/settings";
 const KEEP_ALL: &str = "keep_all_snapshots";
+
+const PUBLIC_PORTS: &str = "public_ports";
+
+/// Each with its name in the API, its label and its hint.
+const PUBLICITY: [(PublicPorts, &str, &str, &str); 3] = [
+    (
+        PublicPorts::Never,
+        "never",
+        "Never",
+        "Every request needs a credential, also for sandboxes that were public until now.",
+    ),
+    (
+        PublicPorts::OnRequest,
+        "on_request",
+        "When a sandbox asks for it",
+        "Its ports then answer anyone who can reach this appliance and knows its id.",
+    ),
+    (
+        PublicPorts::ByDefault,
+        "by_default",
+        "Unless a sandbox declines",
+        "As agents that were written for E2B expect.",
+    ),
+];
 
 const NUMBERS: [Scaled; 2] = [
     Scaled {
@@ -51,6 +75,16 @@ struct Settings {
     may_change: bool,
 }
 
+impl Settings {
+    fn public_ports(&self) -> &'static str {
+        let current = self.tenant.settings.public_ports;
+        let found = PUBLICITY
+            .into_iter()
+            .find(|(policy, ..)| *policy == current);
+        found.map_or("", |(_, _, label, _)| label)
+    }
+}
+
 async fn show(cx: Context) -> Result<Response> {
     let tenant = tenants::get(&cx.app, cx.actor(), cx.inspect()?).await?;
     let may_change = cx.may_change();
@@ -63,12 +97,23 @@ async fn edit(cx: Context, input: Input) -> Result<Response> {
     let keep_all = "Keep every rolling snapshot for that long";
     let keep_all = Field::checkbox(KEEP_ALL, keep_all, current.keep_all_snapshots)
         .hint("Otherwise they are thinned out as they age.");
+    let mut public = Field::radios(PUBLIC_PORTS, "Ports are public");
+    for (policy, name, label, hint) in PUBLICITY {
+        public = public.option(name, label, hint);
+        if policy == current.public_ports {
+            public = public.value(name);
+        }
+    }
     let form = Form::new("Edit settings", "Save settings", PAGE)
         .fields(NUMBERS.iter().map(|number| number.field(&json!(current))))
-        .field(keep_all);
+        .field(keep_all)
+        .field(public);
     let act = async {
         let mut changes = Scaled::read_all(&NUMBERS, &input)?;
         changes.insert(KEEP_ALL.into(), input.has(KEEP_ALL).into());
+        if let Some(policy) = input.choice::<PublicPorts>(PUBLIC_PORTS)? {
+            changes.insert(PUBLIC_PORTS.into(), json!(policy));
+        }
         tenants::change(&cx.app, cx.actor(), tenant, changes).await?;
         done(PAGE, "The settings are saved.")
     };
