@@ -29,6 +29,7 @@ mod images;
 mod keys;
 mod lifecycle;
 pub mod manage;
+mod mcp;
 mod names;
 pub mod network;
 mod node_client;

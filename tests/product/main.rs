@@ -20,6 +20,7 @@ mod isolation;
 mod keys;
 mod lifecycle;
 mod lifecycle_model;
+mod mcp;
 mod network;
 mod outdated;
 mod ports;

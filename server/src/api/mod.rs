@@ -58,6 +58,7 @@ pub(crate) fn router(app: &App) -> Router {
     let describe = async move || extract::Json(document.as_ref().clone());
     let router = keyed
         .route_layer(parameters)
+        .merge(crate::mcp::routes())
         .route_layer(from_fn_with_state(app.clone(), auth::middleware))
         .merge(open)
         .route("/openapi.json", get(describe));

@@ -12,8 +12,6 @@ mod login;
 mod manifest;
 mod reference;
 mod registry;
-#[cfg(test)]
-mod tests;
 
 use std::{io, sync::Arc};
 

@@ -44,34 +44,15 @@ impl Registry {
         reference: &Reference,
         credentials: Option<Credentials>,
     ) -> Result<Self> {
-        // A login for Docker Hub is not the mirror's to see.
-        let mirror = site::load(app).await?.image_mirror;
-        let mirror = mirror.filter(|_| credentials.is_none());
-        let stand_in = mirror.as_ref().map_or(DOCKER_HUB, |mirror| &mirror.url);
-        let base = match &reference.registry {
-            Some(named) => named.clone(),
-            None => stand_in.parse().map_err(Error::internal)?,
-        };
-        let client = pulls::client(app, tenant).await?;
-        Ok(Self::new(client, base, reference, credentials))
-    }
-
-    /// The path of `base` goes before the image's name, as in Harbor's and Artifactory's caches.
-    pub fn new(
-        client: HttpClient,
-        base: Url,
-        reference: &Reference,
-        credentials: Option<Credentials>,
-    ) -> Self {
-        let prefix = base.path().trim_start_matches('/');
-        let prefix = prefix.strip_prefix("v2/").unwrap_or(prefix);
-        Self {
-            client,
-            repository: format!("{prefix}{}", reference.repository),
-            origin: base,
+        let mirror = site::load(app).await?.image_mirror.map(|mirror| mirror.url);
+        let (origin, repository) = locate(reference, mirror.as_deref(), credentials.is_some())?;
+        Ok(Self {
+            client: pulls::client(app, tenant).await?,
+            origin,
+            repository,
             credentials,
             authorization: Mutex::default(),
-        }
+        })
     }
 
     /// The manifest of a tag or a digest.
@@ -154,6 +135,21 @@ impl Registry {
     }
 }
 
+/// The registry, and the image's name there. A mirror's path goes before that name, as in Harbor's
+/// and Artifactory's caches.
+fn locate(reference: &Reference, mirror: Option<&str>, has_login: bool) -> Result<(Url, String)> {
+    // A login for Docker Hub is not the mirror's to see.
+    let stand_in = mirror.filter(|_| !has_login).unwrap_or(DOCKER_HUB);
+    let base: Url = match &reference.registry {
+        Some(named) => named.clone(),
+        None => stand_in.parse().map_err(Error::internal)?,
+    };
+    let prefix = base.path().trim_start_matches('/');
+    let prefix = prefix.strip_prefix("v2/").unwrap_or(prefix);
+    let repository = format!("{prefix}{}", reference.repository);
+    Ok((base, repository))
+}
+
 fn redirect(from: &Url, response: &Response) -> Result<Url> {
     let location = response.headers().get(LOCATION);
     let to = location.and_then(|value| from.join(value.to_str().ok()?).ok());
@@ -204,5 +200,91 @@ impl Source for Registry {
             Ok(chunk.map(|chunk| (chunk, response)))
         });
         Ok(chunks.boxed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn located(name: &str, mirror: Option<&str>, has_login: bool) -> String {
+        let reference: Reference = name.parse().unwrap();
+        let (url, repository) = locate(&reference, mirror, has_login).unwrap();
+        let origin = url.origin().ascii_serialization();
+        format!("{origin} {repository} {}", reference.version())
+    }
+
+    #[test]
+    fn names_are_read_as_docker_reads_them() {
+        let digest = format!("sha256:{}", "0a".repeat(32));
+        for (name, expected) in [
+            (
+                "ubuntu",
+                "https://registry-1.docker.io library/ubuntu latest",
+            ),
+            (
+                " ubuntu:22.04\n",
+                "https://registry-1.docker.io library/ubuntu 22.04",
+            ),
+            (
+                "docker.io/ubuntu",
+                "https://registry-1.docker.io library/ubuntu latest",
+            ),
+            (
+                "team/a__b:V1_x",
+                "https://registry-1.docker.io team/a__b V1_x",
+            ),
+            ("Reg.test:5000/a/b/c:1", "https://reg.test:5000 a/b/c 1"),
+            ("docker://localhost/a", "https://localhost a latest"),
+            ("http://[fd00::1]:5000/a", "http://[fd00::1]:5000 a latest"),
+            (
+                &format!("reg.test/a:1@{digest}"),
+                &format!("https://reg.test a {digest}"),
+            ),
+        ] {
+            assert_eq!(located(name, None, false), expected);
+        }
+    }
+
+    #[test]
+    fn a_mirror_stands_in_for_docker_hub_alone_and_sees_no_login() {
+        for mirror in [Some("https://m.test/hub/"), Some("https://m.test/v2/hub/")] {
+            assert_eq!(
+                located("alpine:3", mirror, false),
+                "https://m.test hub/library/alpine 3"
+            );
+            assert_eq!(
+                located("reg.test/a", mirror, false),
+                "https://reg.test a latest"
+            );
+            assert_eq!(
+                located("me/a", mirror, true),
+                "https://registry-1.docker.io me/a latest"
+            );
+        }
+    }
+
+    #[test]
+    fn no_name_changes_the_request_or_is_quoted() {
+        for name in [
+            "",
+            "Ubuntu",
+            "a b",
+            "reg.test/",
+            "reg.test/../a",
+            "reg.test/a?x",
+            "reg.test/a:",
+            "reg.test/a:b/c",
+            "reg.test/a:..",
+            "reg.test#/a",
+            "reg.test:99999/a",
+            "a@sha256:12",
+            "ftp://reg.test/a",
+            "me:hunter2@reg.test/a",
+            &"a".repeat(513),
+        ] {
+            let error = name.parse::<Reference>().expect_err(name);
+            assert!(!error.detail.contains("hunter2"));
+        }
     }
 }

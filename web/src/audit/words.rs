@@ -61,6 +61,7 @@ pub fn deed(action: &str) -> &str {
         "member.remove" => "Removed a member",
         "member.sign_out" => "Signed a member out",
         "network.allow" => "Allowed a connection",
+        "image_pull.deny" => "Denied the pull of an image",
         "network.deny" => "Denied a connection",
         "network_rule.add" => "Added a network rule",
         "network_rule.remove" => "Removed a network rule",

@@ -207,7 +207,9 @@ impl Read for Headers {
         };
         self.position += count as u64;
         let left = self.budget.checked_sub(count as u64);
-        self.budget = left.ok_or_else(|| io::Error::other("its headers are too long"))?;
+        self.budget = left.ok_or_else(|| {
+            io::Error::other(too_large("the archive's headers are too long".into()))
+        })?;
         Ok(count)
     }
 }
