@@ -58,6 +58,10 @@ add_packages() {
     "$packaging/bundle/packages.sh" "$stage/packages"
 }
 
+add_sdks() {
+    "$packaging/bundle/sdks.sh" "$stage" >"$work/sdks"
+}
+
 # Prints "WHERE NAME VERSION ARCHITECTURE" for each Debian package in the bundle.
 debian_packages() {
     local disk name
@@ -81,6 +85,7 @@ add_licences_and_sbom() {
     crate_licences "$work/crates.json" >"$stage/licences/rust-crates.txt"
     debian_packages >"$work/debian"
     jq --from-file "$packaging/bundle/sbom.jq" --arg version "$version" --rawfile debian "$work/debian" \
+        --rawfile sdks "$work/sdks" \
         --arg firecracker "$(cat "$stage/firecracker/version" 2>/dev/null)" "$work/crates.json" >"$stage/sbom.cdx.json"
 }
 
@@ -90,6 +95,7 @@ firecracker=$(find_firecracker)
 [[ -z $firecracker ]] || add_firecracker "$firecracker"
 add_images
 add_packages
+add_sdks
 add_licences_and_sbom
 cp --recursive "$checkout"/{README.md,LICENSE,docs} "$stage"
 cp --recursive "$packaging"/{systemd,bulkhead.toml} "$stage"

@@ -21,6 +21,14 @@ def debian_packages:
       "pkg:deb/debian/\($name | @uri)@\($version | @uri)?arch=\($architecture)&distro=debian-12")
   | found_in($places);
 
+# PyPI's packages may give their licence in words.
+def sdks:
+  $sdks | split("\n") | map(select(. != "")) | unique[] | split(" ") | (.[3:] | join(" ")) as $licence
+  | . as [$registry, $name, $version]
+  | component("library"; $name; $version; "pkg:\($registry)/\($name | sub("^@"; "%40"))@\($version | @uri)")
+  | if $registry == "npm" then licensed($licence) elif $licence != "" then .licenses = [{license: {name: $licence}}] else . end
+  | found_in(["sdks"]);
+
 def firecracker:
   select($firecracker != "")
   | component("application"; "firecracker"; $firecracker; "pkg:github/firecracker-microvm/firecracker@v\($firecracker)")
@@ -34,5 +42,5 @@ def firecracker:
     timestamp: (now | todate),
     component: (component("application"; "bulkhead"; $version; "pkg:generic/bulkhead@\($version)") | licensed("Apache-2.0"))
   },
-  components: [firecracker, crates, debian_packages]
+  components: [firecracker, crates, debian_packages, sdks]
 }

@@ -113,7 +113,10 @@ install_despite_an_interruption() {
     # Debian's PostgreSQL has no cluster of its own, and the manual is in place.
     same "$(pg_lsclusters --no-header)" ''
     [[ -e /usr/local/share/man/man1/bulkhead.1 ]]
-    jq --exit-status '.bomFormat == "CycloneDX"' /opt/bulkhead/current/sbom.cdx.json >/dev/null
+    jq --exit-status '.bomFormat == "CycloneDX" and
+        (["python3-pandas", "e2b-code-interpreter", "@e2b/code-interpreter"] - [.components[].name] == [])' \
+        /opt/bulkhead/current/sbom.cdx.json >/dev/null
+    ls /opt/bulkhead/current/{images/code-interpreter-v1-*/disk.ext4,sdks/python/e2b-*.whl,sdks/npm/e2b-*.tgz} >/dev/null
     refused 'belongs to the installed appliance' bulkhead up
     bulkhead doctor
 }

@@ -6,7 +6,7 @@
 : "${lab:?}" "${work:?}" "${qemu:?}"
 
 make_stick() {
-    mkfs.ext4 -q -F -T largefile -O ^has_journal,^metadata_csum,uninit_bg -d "$work/stick" "$work/stick.ext4" 8G >/dev/null
+    mkfs.ext4 -q -F -T largefile -O ^has_journal,^metadata_csum,uninit_bg -d "$work/stick" "$work/stick.ext4" 16G >/dev/null
 }
 
 new_machine() {
