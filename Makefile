@@ -11,8 +11,8 @@ BINARY ?=
 BUILD_PACKAGES := build-essential libclang-dev libcryptsetup-dev pkg-config
 RUN_PACKAGES := age btrfs-progs ca-certificates curl debian-archive-keyring e2fsprogs fuse3 jq kmod mmdebstrap \
 	nftables postgresql qemu-system-x86 xz-utils zstd
-TEST_PACKAGES := chromium-headless-shell cryptsetup-bin flake8 iproute2 opensc openssl procps python3 python3-venv \
-	rsyslog-openssl shellcheck softhsm2
+TEST_PACKAGES := chromium-headless-shell cryptsetup-bin flake8 iproute2 mypy opensc openssl procps python3 \
+	python3-venv rsyslog-openssl shellcheck softhsm2
 
 # Where rustup and Debian put programs that may not be on PATH.
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
@@ -34,7 +34,8 @@ install: release
 	@echo "Installed $(DESTDIR)$(PREFIX)/bin/bulkhead"
 
 bundle: $(if $(BINARY),toolchain,release)
-	@packaging/install-packages.sh $(RUN_PACKAGES) openssl
+	@command -v npm >/dev/null || { echo "The bundle carries packages from npm, so making it needs npm."; exit 1; }
+	@packaging/install-packages.sh $(RUN_PACKAGES) openssl python3-venv
 	packaging/bundle/make.sh "$(or $(BINARY),$(RELEASE))" dist
 
 deb: $(if $(BINARY),toolchain,release)
@@ -71,7 +72,8 @@ lint: test-packages
 	cargo fmt --all --check
 	shellcheck --external-sources .ci/run packaging/*.sh packaging/*/*.sh tests/*.sh tests/*/*.sh
 	cd tests && browser/node_modules/.bin/eslint --config browser/eslint.config.mjs browser sdk
-	flake8 --max-line-length=120 --exclude=node_modules tests/product tests/sdk
+	flake8 --max-line-length=120 --exclude=node_modules packaging/interpreter tests/product tests/sdk
+	cd packaging/interpreter && mypy bulkhead_interpreter
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 
 release: toolchain

@@ -1,9 +1,10 @@
 //! Gives a restored guest the time, its own randomness, its name and whom to trust.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io,
     os::unix::fs::FileExt,
+    path::Path,
     time::Duration,
 };
 
@@ -19,6 +20,7 @@ use crate::{
     kernel, trust,
 };
 
+const ENVIRON: &str = "/run/bulkhead/environ";
 const HOSTS: &str = "/etc/hosts";
 const DEFAULT_HOSTS: &str = "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n";
 /// Marks the one line of `/etc/hosts` that is ours.
@@ -37,10 +39,25 @@ pub fn apply(wake: Wake) -> Result<Identity> {
     kernel::reseed(&random, wake.entropy.expose()).context("reseed the random generator")?;
     set_host_name(wake.sandbox.as_str())?;
     tolerate(trust::install(&wake.authorities));
+    tolerate(publish(wake.sandbox, &wake.env).at("write", ENVIRON));
     Ok(Identity {
         sandbox: Some(wake.sandbox),
         env: wake.env,
     })
+}
+
+/// For programs that started with the template, before there was a sandbox. Every user's commands
+/// get these variables anyway. `/run` is in memory, and the file has the form of `/proc/PID/environ`.
+fn publish(sandbox: SandboxId, env: &Env) -> io::Result<()> {
+    let id = ("BULKHEAD_SANDBOX_ID", sandbox.as_str());
+    let pairs = std::iter::once(id).chain(env.iter());
+    let text: String = pairs
+        .flat_map(|(name, value)| [name, "=", value, "\0"])
+        .collect();
+    let unfinished = format!("{ENVIRON}.new");
+    fs::create_dir_all(Path::new(ENVIRON).with_file_name(""))?;
+    fs::write(&unfinished, text)?;
+    fs::rename(unfinished, ENVIRON)
 }
 
 pub fn set_clock(unix_micros: u64) -> Result<()> {

@@ -13,7 +13,11 @@ use std::{
     time::SystemTime,
 };
 
-use bulkhead_protocol::{Part, SnapshotId, node::Size, software::Versions};
+use bulkhead_protocol::{
+    Part, SnapshotId,
+    node::{INTERPRETER_TEMPLATE, Size},
+    software::Versions,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -91,9 +95,10 @@ impl Templates {
     }
 
     /// Boots each built-in template at the default size, unless that is cached. An imported one
-    /// waits for its first use, so that a broken one cannot keep the node from starting.
+    /// waits for its first use, so that a broken one cannot keep the node from starting. So does
+    /// the interpreter, which takes several times as long and which many sites never use.
     pub async fn prepare(&self) -> Result<()> {
-        for name in self.built_in.keys() {
+        for name in (self.built_in.keys()).filter(|&name| name != INTERPRETER_TEMPLATE) {
             self.boot_once(name, Size::default(), &self.entry(name, Size::default())?)
                 .await?;
         }

@@ -77,6 +77,20 @@ pub struct Size {
 /// The built-in template that runs the code interpreter.
 pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
 
+impl Size {
+    /// What a sandbox of this built-in or imported template gets unless it asks for another.
+    pub fn default_for(template: &str) -> Self {
+        let size = Self::default();
+        match template {
+            INTERPRETER_TEMPLATE => Self {
+                memory_mib: 1024,
+                ..size
+            },
+            _ => size,
+        }
+    }
+}
+
 impl Default for Size {
     fn default() -> Self {
         Self {

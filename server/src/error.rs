@@ -58,6 +58,7 @@ pub enum Code {
     IdentityProviderFailed,
     ConnectorFailed,
     NoCapacity,
+    StillStarting,
     NodeUnavailable,
     DatabaseUnavailable,
     StoreUnavailable,
@@ -88,8 +89,8 @@ impl Code {
             SandboxUnreachable | PortClosed | IdentityProviderFailed | ConnectorFailed => {
                 StatusCode::BAD_GATEWAY
             }
-            NoCapacity | NodeUnavailable | DatabaseUnavailable | StoreUnavailable
-            | KeyUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+            NoCapacity | StillStarting | NodeUnavailable | DatabaseUnavailable
+            | StoreUnavailable | KeyUnavailable => StatusCode::SERVICE_UNAVAILABLE,
             DiskFull => StatusCode::INSUFFICIENT_STORAGE,
         }
     }
@@ -213,6 +214,8 @@ impl IntoResponse for Error {
         set(header::CONTENT_TYPE, "application/problem+json");
         match status {
             StatusCode::UNAUTHORIZED => set(header::WWW_AUTHENTICATE, "Bearer"),
+            // Longer than an E2B SDK has left by then, so that it reports this and not a time-out.
+            _ if self.code == Code::StillStarting => set(header::RETRY_AFTER, "10"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 set(header::RETRY_AFTER, "1");
             }

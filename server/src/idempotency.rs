@@ -39,6 +39,10 @@ impl Idempotency {
         })))
     }
 
+    pub fn has_key(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// The ids of what an earlier request with this key made. Waits for one that is in progress
     /// on this server, and makes later ones wait for as long as this value lives.
     pub async fn earlier<T: DeserializeOwned>(&mut self, app: &App) -> Result<Option<T>> {

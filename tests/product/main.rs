@@ -16,6 +16,7 @@ mod doctor;
 mod events;
 mod files;
 mod guest;
+mod interpreter;
 mod isolation;
 mod keys;
 mod lifecycle;

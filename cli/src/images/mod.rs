@@ -9,6 +9,7 @@ use std::{
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +18,7 @@ use bulkhead_node::{
     host::{cpu_virtualises, find_firecracker},
 };
 use bulkhead_offline_bundle::Release;
+use bulkhead_protocol::node::INTERPRETER_TEMPLATE;
 use tokio_util::sync::CancellationToken;
 
 pub use self::cache::Cache;
@@ -37,6 +39,7 @@ const KERNEL: Recipe<'_> = Recipe {
     title: "the guest kernel",
     script: include_str!("../../../packaging/recipes/kernel.sh"),
     arguments: &[],
+    files: &[],
     programs: &[
         MMDEBSTRAP,
         Program("depmod", "kmod"),
@@ -50,10 +53,40 @@ const BASE: Recipe<'_> = Recipe {
     title: "the base template",
     script: include_str!("../../../packaging/recipes/base.sh"),
     arguments: &[],
+    files: &[],
     programs: &[MMDEBSTRAP, Program("mkfs.ext4", "e2fsprogs")],
 };
 
-const IMAGES: [Recipe<'_>; 2] = [KERNEL, BASE];
+macro_rules! interpreter_sources {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../../packaging/interpreter/bulkhead_interpreter/", $name)))),*]
+    };
+}
+
+/// It begins with a copy of the base template, whose key is therefore part of its own.
+static INTERPRETER: LazyLock<Recipe<'_>> = LazyLock::new(|| Recipe {
+    name: INTERPRETER_TEMPLATE,
+    title: "the code interpreter's template",
+    script: include_str!("../../../packaging/recipes/code-interpreter.sh"),
+    arguments: vec![&*BASE.key().leak()].leak(),
+    files: interpreter_sources!(
+        "__init__.py",
+        "__main__.py",
+        "bash.py",
+        "cell.py",
+        "charts.py",
+        "contexts.py",
+        "extension.py",
+        "identity.py",
+        "python.py",
+        "server.py"
+    ),
+    programs: &[Program("apt-get", "apt"), Program("mkfs.ext4", "e2fsprogs")],
+});
+
+fn images() -> [Recipe<'static>; 3] {
+    [KERNEL, BASE, *INTERPRETER]
+}
 
 const FIRECRACKER: Recipe<'_> = Recipe {
     name: "firecracker",
@@ -63,6 +96,7 @@ const FIRECRACKER: Recipe<'_> = Recipe {
         "https://github.com/firecracker-microvm/firecracker/releases/download/v1.16.1/firecracker-v1.16.1-x86_64.tgz",
         "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
     ],
+    files: &[],
     programs: &[Program("curl", "curl")],
 };
 
@@ -109,7 +143,10 @@ pub struct Prepared {
 pub async fn prepare(guests: &GuestOptions) -> Result<()> {
     require_root()?;
     guests.prepare(&stop_token()?).await?;
-    for dir in IMAGES.iter().filter_map(|recipe| guests.cache.find(recipe)) {
+    for dir in images()
+        .iter()
+        .filter_map(|recipe| guests.cache.find(recipe))
+    {
         writeln!(io::stdout(), "{}", dir.display())?;
     }
     Ok(())
@@ -131,7 +168,7 @@ pub fn kernel_in(images: &Path) -> Result<PathBuf> {
 }
 
 pub fn is_built_in(template: &str) -> bool {
-    template == BASE.name
+    [BASE.name, INTERPRETER.name].contains(&template)
 }
 
 impl GuestOptions {
@@ -152,11 +189,14 @@ impl GuestOptions {
         let firecracker_dir = self.prepare_firecracker(stop).await?;
         let kernel = self.cache.ensure(&KERNEL, stop).await?;
         let base = self.cache.ensure(&BASE, stop).await?;
+        let interpreter = self.cache.ensure(&INTERPRETER, stop).await?;
+        let templates = [(BASE.name, base), (INTERPRETER.name, interpreter)];
         let images = Images {
             kernel: kernel.join(KERNEL_FILE),
             modules: kernel.join("modules"),
             daemon: GUEST_DAEMON,
-            templates: [(BASE.name.to_owned(), base.join("disk.ext4"))].into(),
+            templates: (templates.map(|(name, dir)| (name.to_owned(), dir.join("disk.ext4"))))
+                .into(),
         };
         Ok(Prepared {
             images,
@@ -192,7 +232,7 @@ impl GuestOptions {
     }
 
     pub fn has_images(&self) -> bool {
-        IMAGES
+        images()
             .iter()
             .all(|recipe| self.cache.find(recipe).is_some())
     }

@@ -33,13 +33,17 @@ pub struct Recipe<'a> {
     pub script: &'static str,
     /// They follow the output directory.
     pub arguments: &'a [&'a str],
+    /// Names and contents of files to put beside the script.
+    pub files: &'static [(&'static str, &'static str)],
     pub programs: &'static [Program],
 }
 
 impl Recipe<'_> {
     /// Changes whenever the recipe does.
     pub fn key(&self) -> String {
-        let content = [&[COMMON, self.script], self.arguments].concat().join("\0");
+        let files: Vec<_> = self.files.iter().flat_map(|&(a, b)| [a, b]).collect();
+        let content = [&[COMMON, self.script], self.arguments, &files].concat();
+        let content = content.join("\0");
         format!(
             "{}-{:016x}",
             self.name,
@@ -52,6 +56,9 @@ impl Recipe<'_> {
         let scripts = tempfile::tempdir()?;
         fs::write(scripts.path().join("common.sh"), COMMON)?;
         fs::write(scripts.path().join("recipe.sh"), self.script)?;
+        for (name, content) in self.files {
+            fs::write(scripts.path().join(name), content)?;
+        }
         let mut child = Command::new("bash")
             .arg(scripts.path().join("recipe.sh"))
             .arg(out)

@@ -15,6 +15,7 @@ mod claim;
 mod connect;
 mod create;
 mod delete;
+mod impatient;
 mod operation;
 mod placement;
 mod record;
@@ -41,6 +42,7 @@ pub use self::{
     connect::{Guest, connect, connect_as},
     create::{create, fork},
     delete::{delete, remove},
+    impatient::create_within,
     operation::{Operation, Work},
     record::{Cause, LastStart, Sandbox, State, env_context},
     spec::{Metadata, NewSandbox, OnIdle, Policy, SandboxChanges, Shape, within},

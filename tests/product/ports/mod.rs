@@ -1,5 +1,6 @@
 //! Reaching servers in a sandbox.
 
+mod browser;
 mod domain;
 mod routed;
 

@@ -1,0 +1,37 @@
+//! The code interpreter's template, without an SDK.
+
+use bulkhead_tests::{Reply, Sandbox, shared};
+use serde_json::{Value, json};
+
+/// The lines of the reply.
+async fn execute(sandbox: &Sandbox, body: Value) -> Vec<Value> {
+    let request = sandbox.app.request(reqwest::Method::POST, "/execute");
+    let request = request.header("bulkhead-sandbox-id", &sandbox.id);
+    let reply = Reply::of(request.header("bulkhead-sandbox-port", 49999).json(&body)).await;
+    assert_eq!(reply.status, 200, "{}", reply.text());
+    let parse = |line| serde_json::from_str(line).unwrap();
+    reply.text().lines().map(parse).collect()
+}
+
+#[tokio::test]
+async fn sandboxes_from_one_boot_are_warm_and_draw_different_numbers() {
+    let app = shared::app().await;
+    let code = "import os, sys; m = sys.modules
+f\"{os.environ['N']} {m['random'].random()} {m['numpy.random'].rand()} {m['pandas'].__name__}\"";
+    let mut drawn = std::collections::BTreeSet::new();
+    for n in ["1", "2"] {
+        let template = "code-interpreter-v1";
+        let settings =
+            json!({ "template": template, "env": { "N": n }, "rolling_snapshots": false });
+        let sandbox = app.create_with(settings).await;
+        let lines = execute(&sandbox, json!({ "code": code })).await;
+        let text = lines.last().unwrap()["text"].as_str();
+        let words: Vec<_> = text
+            .unwrap_or_else(|| panic!("{lines:?}"))
+            .split(' ')
+            .collect();
+        assert_eq!((words[0], words[3]), (n, "pandas"));
+        drawn.extend([words[1].to_owned(), words[2].to_owned()]);
+    }
+    assert_eq!(drawn.len(), 4);
+}
