@@ -28,6 +28,8 @@ const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Daemon {
     commands: Rc<Commands>,
     identity: RefCell<Identity>,
+    watchers: file::Watchers,
+    usage: RefCell<Rc<crate::usage::History>>,
     startup: Startup,
     /// Keyed by order of arrival.
     connections: RefCell<BTreeMap<u64, AbortHandle>>,
@@ -45,6 +47,8 @@ impl Daemon {
         Ok(Rc::new(Self {
             commands,
             identity: RefCell::default(),
+            watchers: file::Watchers::default(),
+            usage: RefCell::default(),
             startup: Startup::default(),
             connections: RefCell::default(),
         }))
@@ -89,6 +93,9 @@ impl Daemon {
             Request::Rehearse => warm_up(commands).await.map(done)?,
             Request::Wake(wake) => {
                 self.drop_connections_before(serial);
+                if self.identity.borrow().sandbox != Some(wake.sandbox) {
+                    self.usage.take();
+                }
                 self.identity.replace(wake::apply(wake)?);
                 self.startup.begin(commands);
                 Reply::Done
@@ -131,6 +138,19 @@ impl Daemon {
             }
             Request::Resize { command, size } => commands.find(command)?.resize(size).map(done)?,
             Request::Describe { command } => Reply::Command(commands.find(command)?.info()),
+            Request::FindCommand { pid } => Reply::Command(commands.find_running(pid)?.info()),
+            Request::ReadWatcher { watcher } => {
+                for change in self.watchers.changes(watcher).await? {
+                    connection.reply(Reply::Changed(change)).await?;
+                }
+                Reply::Done
+            }
+            Request::RemoveWatcher { watcher } => self.watchers.remove(watcher).map(done)?,
+            Request::Usage => {
+                let history = self.usage.borrow().clone();
+                let samples = history.samples().await?;
+                Reply::Usage { samples }
+            }
             Request::ListCommands => {
                 for command in commands.all() {
                     connection.reply(Reply::Command(command.info())).await?;
@@ -143,9 +163,11 @@ impl Daemon {
             Request::File {
                 path,
                 user,
+                unchecked,
                 operation,
             } => {
-                return file::serve(&path, user.as_deref(), operation, connection).await;
+                let subject = file::Subject::new(&path, user.as_deref(), unchecked)?;
+                return file::serve(subject, operation, &self.watchers, connection).await;
             }
         };
         Ok(Frame::Message(reply))

@@ -128,6 +128,31 @@ pub fn set_thread_identity(uid: Uid, gid: Gid, groups: &[Gid]) -> nix::Result<()
     Ok(())
 }
 
+/// Lets this thread pass every check on files, under the identity that it has taken on. The power
+/// lasts until it next takes on that of a user.
+pub fn override_file_permissions() -> nix::Result<()> {
+    const VERSION_3: u32 = 0x2008_0522;
+    /// `CAP_DAC_OVERRIDE`, `CAP_DAC_READ_SEARCH` and `CAP_FOWNER`.
+    const OVER_FILES: u32 = 0b1110;
+    // The header has the version and the thread, and each half of the sets begins with the effective one.
+    let (mut header, mut sets) = ([VERSION_3, 0], [0_u32; 6]);
+    // SAFETY: both arrays have the size and layout of the kernel's structs, and outlive the calls.
+    unsafe {
+        Errno::result(libc::syscall(
+            libc::SYS_capget,
+            &raw mut header,
+            &raw mut sets,
+        ))?;
+        sets[0] |= OVER_FILES;
+        Errno::result(libc::syscall(
+            libc::SYS_capset,
+            &raw mut header,
+            &raw const sets,
+        ))
+        .map(drop)
+    }
+}
+
 /// Makes the child join a cgroup, lead a session, become `account` and only then enter `cwd`.
 pub fn confine(
     command: &mut Command,

@@ -14,6 +14,7 @@ mod image;
 mod kernel;
 mod port;
 mod trust;
+mod usage;
 mod volume;
 mod wake;
 mod workload;

@@ -127,7 +127,7 @@ fn subscribe(pressure: &Path) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 /// Reads a value from lines of `name value`.
-fn statistic(table: &str, name: &str) -> Option<u64> {
+pub fn statistic(table: &str, name: &str) -> Option<u64> {
     table.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         (words.next()? == name).then(|| words.next()?.parse().ok())?

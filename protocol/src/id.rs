@@ -125,6 +125,7 @@ ids! {
     /// One VM on one node. A sandbox has many in its life, and a warm VM has no sandbox yet.
     VmId,
     VolumeId,
+    WatcherId,
 }
 
 #[cfg(test)]

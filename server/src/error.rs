@@ -135,6 +135,11 @@ impl Error {
         Self::new(Code::NotFound, format!("there is no such {kind}"))
     }
 
+    /// Whether this is [`Self::not_found`] for that kind of object.
+    pub(crate) fn is_missing(&self, kind: &str) -> bool {
+        self.code == Code::NotFound && self.detail == Self::not_found(kind).detail
+    }
+
     pub fn internal(cause: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         let detail = "the server failed; its log has the cause under this request's id";
         Self::new(Code::Internal, detail).because(cause)

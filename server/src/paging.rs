@@ -76,10 +76,14 @@ impl<Id> Created<Id> {
 }
 
 impl Created<String> {
+    /// That of the last item before this page.
+    pub fn of(page: &PageQuery) -> Result<Option<(OffsetDateTime, String)>> {
+        Ok(page.cursor()?.map(|Self(at, id)| (at, id)))
+    }
+
     /// What `(created_at, id)` is less than, for every item from this page on.
     pub fn before(page: &PageQuery) -> Result<(OffsetDateTime, String)> {
-        let end_of_time = || Self(PrimitiveDateTime::MAX.assume_utc(), String::new());
-        let Self(at, id) = page.cursor()?.unwrap_or_else(end_of_time);
-        Ok((at, id))
+        let end_of_time = || (PrimitiveDateTime::MAX.assume_utc(), String::new());
+        Ok(Self::of(page)?.unwrap_or_else(end_of_time))
     }
 }

@@ -13,6 +13,7 @@ mod connectors;
 mod crashes;
 mod developer_cli;
 mod doctor;
+mod e2b_sdk;
 mod events;
 mod files;
 mod guest;

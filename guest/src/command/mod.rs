@@ -117,6 +117,16 @@ impl Commands {
         })
     }
 
+    pub fn find_running(&self, pid: u32) -> Result<Rc<Command>> {
+        let all = self.all.borrow();
+        let mut running = all.iter().filter(|command| !command.is_finished());
+        let found = running.find(|command| command.info().pid == pid);
+        found.cloned().ok_or_else(|| {
+            let message = format!("no command is running as process {pid}");
+            Failure::new(FailureKind::CommandNotFound, message)
+        })
+    }
+
     pub fn all(&self) -> Vec<Rc<Command>> {
         self.all.borrow().clone()
     }

@@ -39,6 +39,7 @@ pub fn spawn(
 
     let mut command = process::Command::new(shell);
     let name = shell.file_name().unwrap_or_default().display();
+    command.args(spec.login.then_some("-l"));
     match &spec.line {
         Some(line) => command.arg0(name.to_string()).args(["-c", "--", line]),
         // The dash asks for a login shell.
@@ -77,6 +78,7 @@ pub fn spawn(
         pid: child.id(),
         line: line[..line.floor_char_boundary(CommandInfo::LINE_BYTES)].to_owned(),
         user: account.name,
+        cwd: spec.cwd.clone(),
         terminal: on_terminal,
         started_unix_micros: now.as_micros().try_into().unwrap_or(u64::MAX),
         output_bytes: 0,

@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use bulkhead_protocol::guest::{FailureKind, FileEntry, FileKind};
+use bulkhead_protocol::guest::{FailureKind, FileDetails, FileEntry, FileKind};
 
 use crate::{
     account::Accounts,
@@ -22,7 +22,16 @@ pub fn describe(path: &Path, accounts: &Accounts) -> Result<FileEntry> {
         (own, None)
     };
     let micros = metadata.mtime().saturating_mul(1_000_000);
+    let resolved = target.as_ref().and_then(|_| path.canonicalize().ok());
     Ok(FileEntry {
+        details: Box::new(FileDetails {
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+            accessed_unix_seconds: metadata.atime(),
+            changed_unix_seconds: metadata.ctime(),
+            resolved: resolved.map(|resolved| resolved.display().to_string()),
+            labels: super::labels::of(path),
+        }),
         path: path.display().to_string(),
         kind: kind(&metadata),
         bytes: metadata.len(),
@@ -75,6 +84,27 @@ pub fn list(
         }
     }
     Ok(page.into_values().collect())
+}
+
+/// The first `limit` entries down to `depth`. A directory that cannot be read shows as empty.
+pub fn walk(top: &Path, depth: u32, limit: u32, accounts: &Accounts) -> Result<Vec<FileEntry>> {
+    let mut levels = vec![list(top, None, limit, accounts)?.into_iter()];
+    let mut found = Vec::new();
+    while let Some(level) = levels.last_mut()
+        && found.len() < limit as usize
+    {
+        let Some(entry) = level.next() else {
+            levels.pop();
+            continue;
+        };
+        let is_directory = entry.kind == FileKind::Directory && entry.symlink_target.is_none();
+        if is_directory && levels.len() < depth as usize {
+            let below = list(Path::new(&entry.path), None, limit, accounts);
+            levels.push(below.unwrap_or_default().into_iter());
+        }
+        found.push(entry);
+    }
+    Ok(found)
 }
 
 #[cfg(test)]

@@ -2,13 +2,15 @@
 //! kernel decides what is allowed and a slow disk holds up nothing else.
 
 mod entry;
+mod labels;
 mod upload;
 mod watch;
+mod watchers;
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{self, File, OpenOptions, Permissions},
     io::{self, Read, Take},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -19,45 +21,62 @@ use nix::libc;
 use tokio::task::spawn_blocking;
 
 use self::upload::Upload;
+pub use self::watchers::Watchers;
 use crate::{
     account::{Account, Accounts},
     connection::Connection,
     failure::{Context, Result, invalid},
+    kernel,
 };
 
 /// A path, and who acts on it.
 #[derive(Debug)]
-struct Subject {
+pub struct Subject {
     path: PathBuf,
+    /// It was written with a slash at its end.
+    names_directory: bool,
     user: Account,
+    unchecked: bool,
     accounts: Accounts,
 }
 
 impl Subject {
+    pub fn new(path: &str, user: Option<&str>, unchecked: bool) -> Result<Arc<Self>> {
+        let accounts = Accounts::load();
+        let user = accounts.find(user)?;
+        Ok(Arc::new(Self {
+            path: user.resolve(path)?,
+            names_directory: path.ends_with('/'),
+            user,
+            unchecked,
+            accounts,
+        }))
+    }
+
     async fn as_user<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let subject = self.clone();
-        let done = spawn_blocking(move || subject.user.impersonate(|| work(&subject)));
+        let done = spawn_blocking(move || {
+            subject.user.impersonate(|| {
+                if subject.unchecked {
+                    kernel::override_file_permissions().context("take root's power over files")?;
+                }
+                work(&subject)
+            })
+        });
         done.await.at("work on", &self.path)?
     }
 }
 
 /// Carries out `operation`, and returns the frame that ends its answer.
 pub async fn serve(
-    path: &str,
-    user: Option<&str>,
+    subject: Arc<Subject>,
     operation: FileOperation,
+    watchers: &Watchers,
     connection: &mut Connection,
 ) -> Result<Frame<Reply>> {
-    let accounts = Accounts::load();
-    let user = accounts.find(user)?;
-    let subject = Arc::new(Subject {
-        path: user.resolve(path)?,
-        user,
-        accounts,
-    });
     match operation {
         FileOperation::Read => return download(&subject, connection).await.map(|()| Frame::End),
         FileOperation::Stat => {
@@ -66,16 +85,38 @@ pub async fn serve(
                 .await?;
             return Ok(Frame::Message(Reply::Entry(entry)));
         }
-        FileOperation::Write { .. } if path.ends_with('/') => {
+        FileOperation::Write { .. } if subject.names_directory => {
+            let path = subject.path.display();
             return Err(invalid(format!(
-                "{path} names a directory: add the file's name"
+                "{path}/ names a directory: add the file's name"
             )));
         }
-        FileOperation::Write { mode, bytes } => upload(&subject, mode, bytes, connection).await?,
+        FileOperation::Write {
+            mode,
+            bytes,
+            labels,
+        } => {
+            let begin = move |it: &Subject| {
+                let upload = Upload::begin(&it.path, mode, bytes)?;
+                upload.label(&labels).map(|()| upload)
+            };
+            receive(&subject, subject.as_user(begin).await?, connection).await?;
+        }
+        FileOperation::SetAttributes { uid, gid, mode } => {
+            subject
+                .as_user(move |it| set_attributes(&it.path, uid, gid, mode))
+                .await?;
+        }
         FileOperation::List { after, limit } => {
             let list =
                 move |it: &Subject| entry::list(&it.path, after.as_deref(), limit, &it.accounts);
             for entry in subject.as_user(list).await? {
+                connection.reply(Reply::Entry(entry)).await?;
+            }
+        }
+        FileOperation::Walk { depth, limit } => {
+            let walk = move |it: &Subject| entry::walk(&it.path, depth, limit, &it.accounts);
+            for entry in subject.as_user(walk).await? {
                 connection.reply(Reply::Entry(entry)).await?;
             }
         }
@@ -94,8 +135,16 @@ pub async fn serve(
                 .as_user(move |it| remove(&it.path, recursive))
                 .await?;
         }
-        FileOperation::Watch { recursive } => {
-            match watch::serve(&subject, recursive, connection).await? {}
+        FileOperation::Watch {
+            recursive,
+            entries,
+            keep,
+        } => {
+            let options = watch::Options { recursive, entries };
+            match keep {
+                Some(id) => watchers.add(id, subject, options).await?,
+                None => match watch::serve(&subject, options, connection).await? {},
+            }
         }
     }
     Ok(Frame::Message(Reply::Done))
@@ -159,15 +208,11 @@ fn read_chunk(file: impl Read, path: &Path) -> Result<Bytes> {
     Ok(chunk.into())
 }
 
-async fn upload(
+async fn receive(
     subject: &Arc<Subject>,
-    mode: Option<u32>,
-    bytes: Option<u64>,
+    mut upload: Upload,
     connection: &mut Connection,
 ) -> Result<()> {
-    let mut upload = subject
-        .as_user(move |it| Upload::begin(&it.path, mode, bytes))
-        .await?;
     loop {
         let (batch, last) = next_batch(connection).await?;
         let append = move |_: &Subject| {
@@ -195,6 +240,19 @@ async fn next_batch(connection: &mut Connection) -> Result<(Vec<Bytes>, bool)> {
         batch.push(data);
     }
     Ok((batch, false))
+}
+
+/// The mode comes last, since a change of owner clears its setuid bit.
+fn set_attributes(
+    path: &Path,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: Option<u32>,
+) -> Result<()> {
+    chown(path, uid, gid).at("change the owner of", path)?;
+    let permissions = mode.map(Permissions::from_mode);
+    let changed = permissions.map_or(Ok(()), |permissions| fs::set_permissions(path, permissions));
+    changed.at("set the mode of", path)
 }
 
 fn rename(from: &Path, to: &Path) -> Result<()> {

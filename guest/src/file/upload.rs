@@ -3,6 +3,7 @@
 //! The new contents go to a file without a name, so not even a crash leaves half an upload behind.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, Metadata, OpenOptions, Permissions},
     io::{self, Read},
     os::{
@@ -76,6 +77,10 @@ impl Upload {
         };
         bytes.map_or(Ok(()), |bytes| upload.check_room(bytes))?;
         Ok(upload)
+    }
+
+    pub fn label(&self, labels: &BTreeMap<String, String>) -> Result<()> {
+        super::labels::set(&self.file, labels)
     }
 
     pub fn append(&mut self, mut data: impl Read) -> Result<()> {

@@ -12,13 +12,14 @@ use bulkhead_protocol::guest::{Failure, FailureKind, FileChange, FileEvent, Repl
 use futures::StreamExt;
 use inotify::{EventMask, EventOwned, Inotify, WatchDescriptor, WatchMask, Watches};
 
-use super::{Subject, upload::STAGING_PREFIX};
+use super::{Subject, entry, upload::STAGING_PREFIX};
 use crate::{
+    account::Accounts,
     connection::Connection,
     failure::{Context, Result},
 };
 
-const BUFFER_BYTES: usize = 16 << 10;
+pub const BUFFER_BYTES: usize = 16 << 10;
 const MAX_BATCH: usize = 256;
 /// How many files of a directory that has just appeared are reported one by one.
 const MAX_DISCOVERED: usize = 4096;
@@ -40,9 +41,16 @@ const CHANGES: [(EventMask, FileChange); 5] = [
     (EventMask::ATTRIB, FileChange::Attributes),
 ];
 
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    pub recursive: bool,
+    /// Each change comes with what is at its path.
+    pub entries: bool,
+}
+
 pub async fn serve(
     subject: &Arc<Subject>,
-    recursive: bool,
+    options: Options,
     connection: &mut Connection,
 ) -> Result<Infallible> {
     let path = &subject.path;
@@ -51,7 +59,7 @@ pub async fn serve(
         .at("watch", path)?;
     let watches = events.watches();
     let mut tree = subject
-        .as_user(move |it| Tree::new(watches, &it.path, recursive))
+        .as_user(move |it| Tree::new(watches, &it.path, options))
         .await?;
     connection.reply(Reply::Done).await?;
 
@@ -63,10 +71,11 @@ pub async fn serve(
             for event in batch {
                 tree.apply(event.at("watch", &it.path)?)?;
             }
-            Ok(tree)
+            Ok((tree.take_changes(&it.accounts), tree))
         };
-        tree = subject.as_user(interpret).await?;
-        for change in tree.changes.drain(..) {
+        let changes;
+        (changes, tree) = subject.as_user(interpret).await?;
+        for change in changes {
             connection.reply(Reply::Changed(change)).await?;
         }
     }
@@ -75,27 +84,32 @@ pub async fn serve(
 }
 
 #[derive(Debug)]
-struct Tree {
+pub struct Tree {
     watches: Watches,
     /// Only changes at or under this path are reported.
     subject: PathBuf,
     /// The subject or, for a file, its directory: a file's own watch would not outlive a rewrite.
     top: PathBuf,
     recursive: bool,
+    entries: bool,
+    /// That of the rename by which the latest upload takes its name.
+    upload_cookie: Option<u32>,
     directories: HashMap<WatchDescriptor, PathBuf>,
     /// Waiting to be sent.
     changes: Vec<FileEvent>,
 }
 
 impl Tree {
-    fn new(watches: Watches, path: &Path, recursive: bool) -> Result<Self> {
+    pub fn new(watches: Watches, path: &Path, options: Options) -> Result<Self> {
         let is_directory = fs::metadata(path).at("watch", path)?.is_dir();
         let top = path.parent().filter(|_| !is_directory).unwrap_or(path);
         let mut tree = Self {
             watches,
             subject: path.to_owned(),
             top: top.to_owned(),
-            recursive: recursive && is_directory,
+            recursive: options.recursive && is_directory,
+            entries: options.entries,
+            upload_cookie: None,
             directories: HashMap::new(),
             changes: Vec::new(),
         };
@@ -105,13 +119,23 @@ impl Tree {
         Ok(tree)
     }
 
-    fn apply(&mut self, event: EventOwned) -> Result<()> {
+    pub fn take_changes(&mut self, accounts: &Accounts) -> Vec<FileEvent> {
+        let mut changes = std::mem::take(&mut self.changes);
+        for event in changes.iter_mut().filter(|_| self.entries) {
+            if !matches!(event.change, FileChange::Removed | FileChange::Renamed) {
+                event.entry = entry::describe(Path::new(&event.path), accounts).ok();
+            }
+        }
+        changes
+    }
+
+    pub fn apply(&mut self, event: EventOwned) -> Result<()> {
         if event.mask.contains(EventMask::Q_OVERFLOW) {
             // New directories may be among what was missed.
             let reported = self.changes.len();
             self.descend(&self.top.clone())?;
             self.changes.truncate(reported);
-            self.report(&self.subject.clone(), FileChange::Overflow);
+            self.report(&self.subject.clone(), FileChange::Overflow, false);
             return Ok(());
         }
         if event.mask.contains(EventMask::IGNORED) {
@@ -130,7 +154,10 @@ impl Tree {
             // Its parent has told of it.
             None => return Ok(()),
         };
-        self.report(&path, change);
+        if change == FileChange::Renamed && is_unfinished(&path, change) {
+            self.upload_cookie = Some(event.cookie);
+        }
+        self.report(&path, change, self.upload_cookie == Some(event.cookie));
         match change {
             FileChange::Created
                 if is_directory && self.recursive && self.watch_if_allowed(&path)? =>
@@ -152,7 +179,8 @@ impl Tree {
                 let path = entry.path();
                 overflowed |= self.changes.len() >= MAX_DISCOVERED;
                 if !overflowed {
-                    self.report(&path, FileChange::Created);
+                    let whole = entry.file_type().is_ok_and(|kind| kind.is_file());
+                    self.report(&path, FileChange::Created, whole);
                 }
                 if entry.file_type().is_ok_and(|kind| kind.is_dir())
                     && self.watch_if_allowed(&path)?
@@ -162,7 +190,7 @@ impl Tree {
             }
         }
         if overflowed {
-            self.report(top, FileChange::Overflow);
+            self.report(top, FileChange::Overflow, false);
         }
         Ok(())
     }
@@ -198,10 +226,17 @@ impl Tree {
         }
     }
 
-    fn report(&mut self, path: &Path, change: FileChange) {
-        if path.starts_with(&self.subject) && !is_unfinished(path, change) {
-            let path = path.display().to_string();
-            self.changes.push(FileEvent { path, change });
+    fn report(&mut self, path: &Path, change: FileChange, whole: bool) {
+        if let Ok(relative) = path.strip_prefix(&self.subject)
+            && !is_unfinished(path, change)
+        {
+            self.changes.push(FileEvent {
+                path: path.display().to_string(),
+                change,
+                relative: relative.display().to_string(),
+                whole,
+                entry: None,
+            });
         }
     }
 }
@@ -220,6 +255,11 @@ fn is_unfinished(path: &Path, change: FileChange) -> bool {
 mod tests {
     use super::*;
 
+    const RECURSIVE: Options = Options {
+        recursive: true,
+        entries: false,
+    };
+
     /// Applies what the kernel has queued, and describes the changes with paths from `top`.
     fn changes(inotify: &mut Inotify, tree: &mut Tree) -> Vec<String> {
         for event in inotify.read_events(&mut [0; BUFFER_BYTES]).unwrap() {
@@ -236,7 +276,7 @@ mod tests {
         let top = tempfile::tempdir().unwrap();
         let at = |path| top.path().join(path);
         let mut inotify = Inotify::init().unwrap();
-        let mut tree = Tree::new(inotify.watches(), top.path(), true).unwrap();
+        let mut tree = Tree::new(inotify.watches(), top.path(), RECURSIVE).unwrap();
 
         fs::create_dir_all(at("a/b")).unwrap();
         assert_eq!(
@@ -261,7 +301,7 @@ mod tests {
         let (watched, other) = (top.path().join("watched"), top.path().join("other"));
         fs::write(&watched, "old").unwrap();
         let mut inotify = Inotify::init().unwrap();
-        let mut tree = Tree::new(inotify.watches(), &watched, true).unwrap();
+        let mut tree = Tree::new(inotify.watches(), &watched, RECURSIVE).unwrap();
 
         fs::write(&other, "new").unwrap();
         fs::rename(&other, &watched).unwrap();

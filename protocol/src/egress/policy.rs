@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet, fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Bounds, Host, HostName, Target, bounds::embedded, is_private};
+use super::{Bounds, Host, HostName, Pattern, Target, bounds::embedded, is_private};
 
 pub(super) const WEB_PORTS: [u16; 2] = [80, 443];
 
@@ -206,6 +206,21 @@ impl Policy {
             }
         }
         Err(denial)
+    }
+
+    /// Whether a rule, a mirror or a connector grants some host that `target` names.
+    pub fn touches(&self, target: &Target) -> bool {
+        let wanted = &target.pattern;
+        let overlaps = |granted: &Pattern| granted.includes(wanted) || wanted.includes(granted);
+        let mut allowed = self.rules.iter().filter(|it| it.action == Action::Allow);
+        let mirrored = (self.mirrors.iter()).flat_map(|mirror| {
+            [
+                Host::Name(mirror.public.clone()),
+                mirror.endpoint.host.clone(),
+            ]
+        });
+        let mut served = mirrored.chain(self.connectors.iter().map(|it| it.host.clone()));
+        allowed.any(|rule| overlaps(&rule.target.pattern)) || served.any(|it| wanted.matches(&it))
     }
 
     pub fn decide(&self, host: &Host, port: u16) -> Result<Grant, Denial> {

@@ -9,6 +9,9 @@ pub struct CommandSpec {
     pub id: CommandId,
     /// A shell line. Without one, the user's login shell starts.
     pub line: Option<String>,
+    /// The shell reads the profiles before the line.
+    #[serde(default)]
+    pub login: bool,
     /// Goes over the sandbox's environment, which goes over the image's.
     pub env: Env,
     pub cwd: Option<String>,
@@ -30,6 +33,7 @@ impl CommandSpec {
         Self {
             id: CommandId::random(),
             line: Some(line.into()),
+            login: false,
             env: Env::default(),
             cwd: None,
             user: None,
@@ -62,6 +66,9 @@ pub struct CommandInfo {
     /// The start of the shell line: at most [`CommandInfo::LINE_BYTES`].
     pub line: String,
     pub user: String,
+    /// Where it started, if that was asked for.
+    #[serde(default)]
+    pub cwd: Option<String>,
     pub terminal: bool,
     pub started_unix_micros: u64,
     /// The offset that the next output will have.

@@ -12,17 +12,20 @@ mod command;
 mod file;
 mod frame;
 mod image;
+mod usage;
 
 use std::net::Ipv4Addr;
 
+pub use usage::Usage;
+
 pub use channel::{Channel, ChannelError};
 pub use command::{CommandInfo, CommandSpec, Exit, OutputStream, TerminalSize};
-pub use file::{FileChange, FileEntry, FileEvent, FileKind, FileOperation};
+pub use file::{FileChange, FileDetails, FileEntry, FileEvent, FileKind, FileOperation};
 pub use frame::{Codec, Frame, FrameError, MAX_DATA_BYTES, MAX_MESSAGE_BYTES};
 pub use image::ImageSettings;
 use serde::{Deserialize, Serialize};
 
-use crate::{CommandId, Env, Key, SandboxId, Slot};
+use crate::{CommandId, Env, Key, SandboxId, Slot, WatcherId};
 
 /// Sent in every frame. A daemon refuses a version that it does not know.
 pub const VERSION: u8 = 1;
@@ -115,6 +118,8 @@ pub enum Request {
     },
     /// Answered by [`Reply::Command`].
     Describe { command: CommandId },
+    /// As [`Request::Describe`], for the running command whose shell has this pid.
+    FindCommand { pid: u32 },
     /// Answered by one [`Reply::Command`] each, oldest first, and [`Reply::Done`].
     ListCommands,
 
@@ -127,8 +132,17 @@ pub enum Request {
     File {
         path: String,
         user: Option<String>,
+        /// With root's power over files. What is made is still the user's.
+        #[serde(default)]
+        unchecked: bool,
         operation: FileOperation,
     },
+    /// Answered by a [`Reply::Changed`] for each change since the last time, and [`Reply::Done`].
+    ReadWatcher { watcher: WatcherId },
+    /// Answered by [`Reply::Done`].
+    RemoveWatcher { watcher: WatcherId },
+    /// Answered by [`Reply::Usage`].
+    Usage,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -157,6 +171,9 @@ pub enum Reply {
     Exited(Exit),
     Entry(FileEntry),
     Changed(FileEvent),
+    Usage {
+        samples: Vec<Usage>,
+    },
 }
 
 /// Why the guest could not do something. The message may hold a tenant's paths: it goes to the

@@ -145,7 +145,7 @@ pub(crate) fn incomplete_body() -> Error {
     Error::invalid("the request's body broke off or stalled before its end")
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let json = match body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body) {
         blank if blank.trim_ascii().is_empty() => "{}",
         bytes => str::from_utf8(bytes)

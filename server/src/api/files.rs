@@ -1,7 +1,5 @@
 //! Files in a sandbox.
 
-use std::time::Duration;
-
 use axum::{
     body::{Body, HttpBody},
     extract::FromRequestParts,
@@ -20,12 +18,9 @@ use super::{
 };
 use crate::{
     App, Caller, Error, Result,
-    files::{File, Location, Target},
+    files::{File, Labels, Location, Target, UPLOAD_PATIENCE},
     paging::{Page, PageQuery},
 };
-
-/// How long the caller may pause in an upload.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -89,7 +84,7 @@ async fn upload_file(
     let mode = query.mode.as_deref().map(parse_mode).transpose()?;
     let bytes = body.size_hint().exact();
     target
-        .write(mode, bytes, upload(body, UPLOAD_PATIENCE))
+        .write(mode, bytes, Labels::new(), upload(body, UPLOAD_PATIENCE))
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -174,9 +169,10 @@ async fn move_file(target: Target, Query(query): Query<MoveQuery>) -> Result<Sta
     responses((status = OK, description = "The event `ready`, then `change` with `{path, change}`",
         body = String, content_type = "text/event-stream")))]
 async fn watch_files(target: Target, Query(depth): Query<DepthQuery>) -> Result<Response> {
-    let changes = target.watch(depth.recursive).await?;
+    let changes = target.watch(depth.recursive, false).await?;
     let ready = stream::iter([Ok(event("ready", json!({})))]);
+    let changes = changes.map_ok(|it| json!({ "path": it.path, "change": it.change }));
     Ok(events(
-        ready.chain(changes.map_ok(|change| event("change", change))),
+        ready.chain(changes.map_ok(|it| event("change", it))),
     ))
 }

@@ -20,13 +20,13 @@ use utoipa::ToSchema;
 
 pub use self::{
     output::{Collected, Ending, Event, Output},
-    spec::{NewCommand, Signal, Size},
+    spec::{NewCommand, Signal, Size, Stdin},
     text::{Decoder, Encoding},
 };
 use crate::{
     App, Caller, Code, Result,
     audit::{self, Entry},
-    guest::{self, MAX_USER_BYTES, PROMPTLY, WHENEVER, Wire, nonsense, within},
+    guest::{self, MAX_PATH_BYTES, MAX_USER_BYTES, PROMPTLY, WHENEVER, Wire, nonsense, within},
     node_client::Tunnel,
     paging::{Page, PageQuery},
     sandboxes::{self, Guest},
@@ -34,6 +34,7 @@ use crate::{
 
 /// Above what a guest remembers.
 const MAX_LISTED: usize = 50_000;
+const MAX_RUNNING: usize = 2000;
 /// How long the server holds a `stdin` string for a command that does not read it.
 const INPUT_PATIENCE: Duration = Duration::from_hours(1);
 
@@ -44,6 +45,8 @@ pub struct Command {
     /// The shell line's first 4 KiB.
     pub command: String,
     pub user: String,
+    #[serde(skip)]
+    pub cwd: Option<String>,
     pub terminal: bool,
     #[serde(with = "time::serde::rfc3339")]
     pub started_at: OffsetDateTime,
@@ -61,7 +64,13 @@ impl TryFrom<Reply> for Command {
         let Reply::Command(info) = reply else {
             return Err(nonsense());
         };
-        if info.line.len() > CommandInfo::LINE_BYTES || info.user.len() > MAX_USER_BYTES {
+        if info.line.len() > CommandInfo::LINE_BYTES
+            || info.user.len() > MAX_USER_BYTES
+            || info
+                .cwd
+                .as_ref()
+                .is_some_and(|cwd| cwd.len() > MAX_PATH_BYTES)
+        {
             return Err(nonsense());
         }
         Ok(Self {
@@ -69,6 +78,7 @@ impl TryFrom<Reply> for Command {
             pid: info.pid,
             command: info.line,
             user: info.user,
+            cwd: info.cwd,
             terminal: info.terminal,
             started_at: guest::time(info.started_unix_micros),
             output_bytes: info.output_bytes,
@@ -132,6 +142,26 @@ impl Commands {
 
     pub async fn get(&self, command: CommandId) -> Result<Command> {
         describe(&mut self.open(Request::Describe { command }).await?).await
+    }
+
+    /// The running command whose shell has this pid.
+    pub async fn find(&self, pid: u32) -> Result<Command> {
+        describe(&mut self.open(Request::FindCommand { pid }).await?).await
+    }
+
+    pub async fn running(&self) -> Result<Vec<Command>> {
+        let mut channel = self.open(Request::ListCommands).await?;
+        let mut running = Vec::new();
+        for _ in 0..MAX_LISTED {
+            match within(PROMPTLY, channel.reply()).await? {
+                Reply::Done => return Ok(running),
+                reply => running.extend(Some(Command::try_from(reply)?).filter(|it| it.running)),
+            }
+            if running.len() > MAX_RUNNING {
+                break;
+            }
+        }
+        Err(nonsense())
     }
 
     /// Oldest first.

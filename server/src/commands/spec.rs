@@ -18,30 +18,33 @@ use crate::{
 const DEFAULT_TIMEOUT_S: f64 = 3600.0;
 const MAX_TIMEOUT_S: f64 = 366.0 * 24.0 * 3600.0;
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewCommand {
     /// A shell line. A terminal without one gets a login shell.
-    command: Option<String>,
+    pub command: Option<String>,
+    /// The shell reads the profiles first.
+    #[serde(skip)]
+    pub login: bool,
     /// Goes over the sandbox's environment.
-    env: Option<Env>,
+    pub env: Option<Env>,
     /// The default is the user's home.
-    cwd: Option<String>,
+    pub cwd: Option<String>,
     /// The default is `user`.
-    user: Option<String>,
+    pub user: Option<String>,
     /// Then all of the command's processes are killed. 0 means never, which is the default for
     /// background commands and terminals; for others it is 3600.
-    timeout_s: Option<f64>,
+    pub timeout_s: Option<f64>,
     /// Answers as soon as the command has started.
     #[serde(default)]
     pub background: bool,
-    stdin: Option<Stdin>,
-    terminal: Option<Size>,
+    pub stdin: Option<Stdin>,
+    pub terminal: Option<Size>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "it must be a string or a boolean")]
-enum Stdin {
+pub enum Stdin {
     /// Fed to the command, and followed by end of file.
     Text(String),
     /// Whether standard input stays open for the `stdin` route.
@@ -93,6 +96,7 @@ impl NewCommand {
         let spec = CommandSpec {
             id: CommandId::random(),
             line: self.command,
+            login: self.login,
             env: self.env.unwrap_or_default(),
             cwd: self.cwd,
             user: self.user,
@@ -132,6 +136,7 @@ pub struct Signal(pub(super) u8);
 
 impl Signal {
     pub const KILL: Self = Self(9);
+    pub const TERM: Self = Self(15);
 
     pub fn number(self) -> u8 {
         self.0

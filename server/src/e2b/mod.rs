@@ -2,6 +2,14 @@
 //!
 //! Some of its paths are the portal's too, so a request is told apart by its credential.
 
+mod agent;
+mod create;
+mod describe;
+mod network;
+mod sandboxes;
+pub mod snapshots;
+mod volume_files;
+mod volumes;
 pub mod wire;
 
 use axum::{
@@ -11,15 +19,19 @@ use axum::{
 };
 use tower::ServiceExt;
 
-use crate::{App, api, observe};
+use crate::{App, api, observe, ports::Addressed};
 
 pub const API_KEY: &str = "x-api-key";
+const DEFAULT_TIMEOUT_S: u32 = 300;
 /// What comes without an API key, or deserves an answer in E2B's form when that is forgotten.
 const OWN_PATHS: [&str; 3] = ["/v2/", "/v3/", "/volumecontent/"];
 
 /// The routes that need an API key.
 fn control() -> Router<App> {
     Router::new()
+        .merge(sandboxes::routes())
+        .merge(snapshots::routes())
+        .merge(volumes::routes())
 }
 
 /// Answers what is meant for E2B, and leaves the rest to `others`.
@@ -32,6 +44,8 @@ pub(crate) fn before(app: &App, others: Router) -> Router {
     };
     let own = control()
         .layer(from_fn_with_state(app.clone(), api::auth::by_header))
+        .merge(agent::routes(app))
+        .merge(volume_files::routes(app))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(from_fn_with_state(app.clone(), crate::trial::refuse))
@@ -47,6 +61,8 @@ pub(crate) fn before(app: &App, others: Router) -> Router {
 fn is_own(request: &Request) -> bool {
     let path = request.uri().path();
     let is_native = path.starts_with("/v1/") || path == "/mcp";
-    OWN_PATHS.iter().any(|own| path.starts_with(own))
+    request.extensions().get::<Addressed>().is_some()
+        || path == agent::FILES_PATH
+        || OWN_PATHS.iter().any(|own| path.starts_with(own))
         || (request.headers().contains_key(API_KEY) && !is_native)
 }

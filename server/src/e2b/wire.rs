@@ -1,4 +1,4 @@
-//! E2B's shapes for errors and lists.
+//! E2B's shapes for errors, lists, times and downloads.
 
 use axum::{
     body::Body,
@@ -9,10 +9,12 @@ use axum::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::{
-    Code, Error,
+    Code, Error, Result,
     api::extract::Json,
+    files::Target,
     paging::{Page, PageQuery},
 };
 
@@ -41,6 +43,23 @@ impl<T: Serialize> IntoResponse for Paged<T> {
         let next = self.0.next.map(|token| [("x-next-token", token)]);
         (next, Json(self.0.items)).into_response()
     }
+}
+
+pub fn timestamp(at: OffsetDateTime) -> String {
+    // Every time here has a year of four digits.
+    at.format(&Rfc3339).unwrap_or_default()
+}
+
+/// A browser may follow a signed URL, and must not show the file as a page of the portal's.
+pub async fn download(target: Target) -> Result<Response> {
+    let (size, contents) = target.read().await?;
+    let inert = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::CONTENT_DISPOSITION, "attachment"),
+        (header::CONTENT_SECURITY_POLICY, "sandbox"),
+    ];
+    let length = size.map(|size| [(header::CONTENT_LENGTH, size)]);
+    Ok((inert, length, Body::from_stream(contents)).into_response())
 }
 
 /// For an option of the SDKs that Bulkhead lacks.

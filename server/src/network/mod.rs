@@ -14,6 +14,7 @@ pub(crate) mod authority;
 pub(crate) mod decisions;
 pub(crate) mod epochs;
 mod explain;
+pub(crate) mod narrowing;
 pub(crate) mod outbound;
 pub(crate) mod policy;
 pub(crate) mod pulls;

@@ -1,27 +1,13 @@
 //! Putting a policy together from its parts.
 
-use bulkhead_protocol::{
-    NodeId, SandboxId, TenantId,
-    egress::{Narrowing, Policy},
-    gateway::Briefing,
-};
+use bulkhead_protocol::{NodeId, SandboxId, TenantId, egress::Policy, gateway::Briefing};
 
 use super::{remembered, rules, site};
 use crate::{
-    App, Error, Result, connectors,
+    App, Result, connectors,
     keys::KeyState,
     sandboxes::{self, Sandbox},
 };
-
-const MAX_NARROWING_TARGETS: usize = 256;
-
-pub(crate) fn check_narrowing(narrowing: &Narrowing) -> Result<()> {
-    if narrowing.allow.iter().flatten().count() + narrowing.deny.len() > MAX_NARROWING_TARGETS {
-        let detail = format!("`network` can name at most {MAX_NARROWING_TARGETS} hosts");
-        return Err(Error::invalid(detail));
-    }
-    Ok(())
-}
 
 /// A sandbox that the node runs or is starting. Any other answers like an unknown one.
 pub(crate) async fn hosted(app: &App, node: NodeId, id: SandboxId) -> Result<Sandbox> {

@@ -83,7 +83,7 @@ pub async fn create(
     }
     let inherited = snapshot.as_ref().map(|snapshot| snapshot.network.clone());
     let network = request.network.clone().or(inherited).unwrap_or_default();
-    network::policy::check_narrowing(&network)?;
+    network::narrowing::check(&network)?;
     let connectors = request.connectors.clone().unwrap_or_default();
     let access = Access::checked(app, caller, request.user.as_deref(), connectors).await?;
     let blueprint = Blueprint {
@@ -114,9 +114,22 @@ pub async fn fork(
     caller: &Caller,
     id: SandboxId,
     count: u32,
+    idempotency: Idempotency,
+) -> Result<Vec<Sandbox>> {
+    fork_for(app, caller, id, count, None, idempotency).await
+}
+
+/// The forks get a term of `term_s`, or else one as long as their parent's first.
+pub async fn fork_for(
+    app: &App,
+    caller: &Caller,
+    id: SandboxId,
+    count: u32,
+    term_s: Option<u32>,
     mut idempotency: Idempotency,
 ) -> Result<Vec<Sandbox>> {
     caller.require(Scope::Lifecycle)?;
+    let term_s = term_s.map(super::term::checked).transpose()?;
     within("count", count, 1..=MAX_FORKS)?;
     if let Some(ids) = idempotency.earlier::<Vec<SandboxId>>(app).await? {
         return stream::iter(ids)
@@ -127,7 +140,7 @@ pub async fn fork(
     let own = caller.clone();
     Operation::Fork
         .request(app, caller, id, move |claim| {
-            fork_claimed(claim, own, count, idempotency).boxed()
+            fork_claimed(claim, own, count, term_s, idempotency).boxed()
         })
         .await
 }
@@ -136,6 +149,7 @@ async fn fork_claimed(
     claim: &mut Claim,
     caller: Caller,
     count: u32,
+    term_s: Option<i32>,
     idempotency: Idempotency,
 ) -> Result<Vec<Sandbox>> {
     let (app, parent) = (claim.app.clone(), claim.sandbox.clone());
@@ -151,7 +165,10 @@ async fn fork_claimed(
         network: parent.network.clone(),
         access: parent.access.clone(),
         ports: parent.ports.clone(),
-        term: parent.term,
+        term: Term {
+            term_s: term_s.or(parent.term.term_s),
+            ..parent.term
+        },
         attachments: Vec::new(),
         idempotency,
     };

@@ -19,12 +19,14 @@ mod impatient;
 mod operation;
 mod placement;
 mod record;
+mod search;
 mod spec;
 mod start;
 pub mod term;
 pub mod timeouts;
 pub mod tokens;
 mod transitions;
+pub mod vitals;
 
 use std::collections::BTreeMap;
 
@@ -40,11 +42,12 @@ use utoipa::{IntoParams, ToSchema};
 pub use self::{
     claim::{Claim, Target},
     connect::{Guest, connect, connect_as},
-    create::{create, fork},
+    create::{create, fork, fork_for},
     delete::{delete, remove},
     impatient::create_within,
     operation::{Operation, Work},
     record::{Cause, LastStart, Sandbox, State, env_context},
+    search::{Search, search},
     spec::{Metadata, NewSandbox, OnIdle, Policy, SandboxChanges, Shape, within},
     start::restart_from_base,
     transitions::{pause, resume, rollback, suspend, suspend_node},

@@ -69,7 +69,7 @@ impl Term {
     }
 }
 
-fn checked(seconds: u32) -> Result<i32> {
+pub(super) fn checked(seconds: u32) -> Result<i32> {
     within("timeout", seconds, TIMEOUT_S).map(u32::cast_signed)
 }
 

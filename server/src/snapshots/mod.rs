@@ -7,6 +7,7 @@
 
 pub mod collection;
 pub mod expiry;
+pub mod named;
 mod retention;
 pub mod rolling;
 mod take;

@@ -2,6 +2,7 @@
 //!
 //! A volume's content is one part in the store. Each snapshot of its sandbox advances it.
 
+pub mod access;
 mod attach;
 mod holding;
 

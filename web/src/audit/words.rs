@@ -37,6 +37,7 @@ pub fn deed(action: &str) -> &str {
         "consent.lapse" => "Saw a provider end a consent",
         "consent.revoke" => "Discarded an account's tokens",
         "consent.withdraw" => "Disconnected an account",
+        "file.change" => "Changed a file's owner or mode",
         "file.mkdir" => "Made a directory",
         "file.move" => "Moved a file",
         "file.read" => "Read a file",

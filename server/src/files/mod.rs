@@ -1,10 +1,12 @@
 //! Files in a sandbox. Contents stream through; the server holds a few frames at most.
 
-use std::time::Duration;
+mod watch;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use bulkhead_protocol::{
     SandboxId,
-    guest::{Channel, FileEntry, FileEvent, FileKind, FileOperation, Frame, Reply, Request},
+    guest::{Channel, FileDetails, FileEntry, FileKind, FileOperation, Frame, Reply, Request},
 };
 use bytes::Bytes;
 use futures::{Stream, stream};
@@ -13,28 +15,39 @@ use serde_json::json;
 use time::OffsetDateTime;
 use utoipa::{IntoParams, ToSchema};
 
+pub use self::watch::Watcher;
 use crate::{
-    App, Caller, Result,
+    App, Caller, Code, Error, Result,
     audit::{self, Entry},
     guest::{
-        self, EVENTUALLY, MAX_PATH_BYTES, MAX_USER_BYTES, PROMPTLY, WHENEVER, Wire, check_text,
-        nonsense, within,
+        self, EVENTUALLY, MAX_PATH_BYTES, MAX_USER_BYTES, PROMPTLY, Wire, check_text, nonsense,
+        within,
     },
     node_client::Tunnel,
     paging::{Page, PageQuery},
     sandboxes,
 };
 
-/// More than a path, a link's target and two names can honestly come to.
-const MAX_ENTRY_BYTES: usize = 32 * 1024;
+/// How long the caller may pause in an upload.
+pub const UPLOAD_PATIENCE: Duration = Duration::from_secs(300);
+/// More than a path, a link's target, two names and the labels can honestly come to.
+const MAX_ENTRY_BYTES: usize = 64 * 1024;
+/// What a listing that is not paged may come to.
+const MAX_WALKED: u32 = 200_000;
+const MAX_WALKED_BYTES: usize = 64 << 20;
 
-#[derive(Deserialize, IntoParams)]
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Location {
     /// A relative path starts at the user's home.
     pub path: String,
     /// Whose permissions apply. The default is `user`.
     pub user: Option<String>,
+    /// No permission stands in the user's way.
+    #[serde(skip)]
+    pub unchecked: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -46,22 +59,37 @@ pub struct File {
     pub kind: FileKind,
     pub bytes: u64,
     /// The permission bits, in octal.
-    #[schema(example = "0644")]
-    pub mode: String,
+    #[schema(value_type = String, example = "0644")]
+    #[serde(serialize_with = "in_octal")]
+    pub mode: u32,
     pub owner: String,
     pub group: String,
     #[serde(with = "time::serde::rfc3339")]
     pub modified_at: OffsetDateTime,
     pub symlink_target: Option<String>,
+    #[serde(skip)]
+    pub details: FileDetails,
+}
+
+fn in_octal<S: serde::Serializer>(mode: &u32, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{mode:04o}"))
 }
 
 impl TryFrom<Reply> for File {
-    type Error = crate::Error;
+    type Error = Error;
 
     fn try_from(reply: Reply) -> Result<Self> {
-        let Reply::Entry(entry) = reply else {
-            return Err(nonsense());
-        };
+        match reply {
+            Reply::Entry(entry) => entry.try_into(),
+            _ => Err(nonsense()),
+        }
+    }
+}
+
+impl TryFrom<FileEntry> for File {
+    type Error = Error;
+
+    fn try_from(entry: FileEntry) -> Result<Self> {
         if text_bytes(&entry) > MAX_ENTRY_BYTES {
             return Err(nonsense());
         }
@@ -71,21 +99,29 @@ impl TryFrom<Reply> for File {
             path: entry.path,
             kind: entry.kind,
             bytes: entry.bytes,
-            mode: format!("{:04o}", entry.mode & 0o7777),
+            mode: entry.mode & 0o7777,
             owner: entry.owner,
             group: entry.group,
             modified_at: guest::time(entry.modified_unix_micros),
             symlink_target: entry.symlink_target,
+            details: *entry.details,
         })
     }
 }
 
 fn text_bytes(entry: &FileEntry) -> usize {
     let texts = [&entry.path, &entry.owner, &entry.group].into_iter();
-    texts.chain(&entry.symlink_target).map(String::len).sum()
+    let FileDetails {
+        resolved, labels, ..
+    } = &*entry.details;
+    let texts = texts.chain(&entry.symlink_target).chain(resolved);
+    let texts = texts.chain(labels.keys()).chain(labels.values());
+    // Even an empty text takes memory.
+    texts.map(|text| text.len() + size_of::<String>()).sum()
 }
 
 /// One caller's business with one path in one sandbox.
+#[derive(Clone)]
 pub struct Target {
     pub app: App,
     pub caller: Caller,
@@ -108,10 +144,69 @@ impl Target {
         self,
         mode: Option<u32>,
         bytes: Option<u64>,
+        labels: Labels,
         data: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
-        let channel = self.open(FileOperation::Write { mode, bytes }).await?;
-        guest::feed(channel, data, EVENTUALLY).await
+        let write = FileOperation::Write {
+            mode,
+            bytes,
+            labels,
+        };
+        guest::feed(self.open(write).await?, data, EVENTUALLY).await
+    }
+
+    /// The same caller's business with another path.
+    pub fn at(&self, path: impl Into<String>) -> Self {
+        let mut other = self.clone();
+        other.location.path = path.into();
+        other
+    }
+
+    /// `None` if there is nothing at the path.
+    pub async fn stat_if_there(self) -> Result<Option<File>> {
+        match self.stat().await {
+            Err(error) if error.code == Code::FileNotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// All that is under a directory, down to `depth`, each directory before what it holds.
+    pub async fn walk(self, depth: u32) -> Result<Vec<File>> {
+        let (after, limit) = (None, MAX_WALKED + 1);
+        let mut channel = match depth {
+            0 | 1 => self.open(FileOperation::List { after, limit }).await?,
+            _ => self.open(FileOperation::Walk { depth, limit }).await?,
+        };
+        let (mut files, mut bytes) = (Vec::new(), 0);
+        loop {
+            match within(EVENTUALLY, channel.reply()).await? {
+                Reply::Done => return Ok(files),
+                Reply::Entry(entry) => {
+                    bytes += text_bytes(&entry);
+                    files.push(entry.try_into()?);
+                }
+                _ => return Err(nonsense()),
+            }
+            if files.len() > MAX_WALKED as usize || bytes > MAX_WALKED_BYTES {
+                let detail = format!(
+                    "a listing can have {MAX_WALKED} entries and {MAX_WALKED_BYTES} bytes; list less deeply"
+                );
+                return Err(Error::new(Code::TooLarge, detail));
+            }
+        }
+    }
+
+    pub async fn set_attributes(
+        self,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        mode: Option<u32>,
+    ) -> Result<()> {
+        if mode.is_some_and(|mode| mode > 0o7777) {
+            return Err(Error::invalid("`mode` must be permission bits"));
+        }
+        self.perform(FileOperation::SetAttributes { uid, gid, mode })
+            .await
     }
 
     pub async fn stat(self) -> Result<File> {
@@ -146,28 +241,18 @@ impl Target {
         self.perform(FileOperation::Remove { recursive }).await
     }
 
-    /// Returns once the watch is set.
-    pub async fn watch(self, recursive: bool) -> Result<impl Stream<Item = Result<FileEvent>>> {
-        let mut channel = self.open(FileOperation::Watch { recursive }).await?;
-        within(EVENTUALLY, channel.done()).await?;
-        Ok(stream::try_unfold(
-            channel,
-            async |mut channel| match within(WHENEVER, channel.reply()).await? {
-                Reply::Changed(event) if event.path.len() <= MAX_ENTRY_BYTES => {
-                    Ok(Some((event, channel)))
-                }
-                _ => Err(nonsense()),
-            },
-        ))
-    }
-
     async fn perform(self, operation: FileOperation) -> Result<()> {
         within(EVENTUALLY, self.open(operation).await?.done()).await
     }
 
     /// What reads or changes a file is in the audit log before the guest hears of it.
     async fn open(self, operation: FileOperation) -> Result<Channel<Tunnel>> {
-        let (app, caller, Location { path, user }) = (&self.app, &self.caller, self.location);
+        let (app, caller) = (&self.app, &self.caller);
+        let Location {
+            path,
+            user,
+            unchecked,
+        } = self.location;
         check_text("path", &*path, MAX_PATH_BYTES)?;
         check_text("user", user.as_deref(), MAX_USER_BYTES)?;
         let guest = sandboxes::connect(app, caller, self.sandbox).await?;
@@ -181,6 +266,7 @@ impl Target {
         let request = Request::File {
             path,
             user,
+            unchecked,
             operation,
         };
         guest.open(request).await
@@ -194,7 +280,11 @@ fn audited_as(operation: &FileOperation) -> Option<&'static str> {
         FileOperation::MakeDirectory => Some("file.mkdir"),
         FileOperation::Move { .. } => Some("file.move"),
         FileOperation::Remove { .. } => Some("file.remove"),
-        FileOperation::Stat | FileOperation::List { .. } | FileOperation::Watch { .. } => None,
+        FileOperation::SetAttributes { .. } => Some("file.change"),
+        FileOperation::Stat
+        | FileOperation::List { .. }
+        | FileOperation::Walk { .. }
+        | FileOperation::Watch { .. } => None,
     }
 }
 
