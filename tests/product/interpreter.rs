@@ -1,6 +1,6 @@
 //! The code interpreter's template, without an SDK.
 
-use bulkhead_tests::{Reply, Sandbox, shared};
+use bulkhead_tests::{Reply, Sandbox, eventually, shared};
 use serde_json::{Value, json};
 
 /// The lines of the reply.
@@ -16,6 +16,7 @@ async fn execute(sandbox: &Sandbox, body: Value) -> Vec<Value> {
 #[tokio::test]
 async fn sandboxes_from_one_boot_are_warm_and_draw_different_numbers() {
     let app = shared::app().await;
+    let admin = shared::appliance().admin_of("default").await;
     let code = "import os, sys; m = sys.modules
 f\"{os.environ['N']} {m['random'].random()} {m['numpy.random'].rand()} {m['pandas'].__name__}\"";
     let mut drawn = std::collections::BTreeSet::new();
@@ -24,13 +25,21 @@ f\"{os.environ['N']} {m['random'].random()} {m['numpy.random'].rand()} {m['panda
         let settings =
             json!({ "template": template, "env": { "N": n }, "rolling_snapshots": false });
         let sandbox = app.create_with(settings).await;
-        let lines = execute(&sandbox, json!({ "code": code })).await;
+        let lines = execute(
+            &sandbox,
+            json!({ "code": code, "env_vars": { "A": "unsaid" } }),
+        )
+        .await;
         let text = lines.last().unwrap()["text"].as_str();
         let words: Vec<_> = text
             .unwrap_or_else(|| panic!("{lines:?}"))
             .split(' ')
             .collect();
         assert_eq!((words[0], words[3]), (n, "pandas"));
+        let log = format!("/v1/admin/audit?action=code.run&object={}", sandbox.id);
+        let entry = eventually("the audit log", async || admin.list(&log).await.pop()).await;
+        assert_eq!(entry["secret"]["code"], code);
+        assert!(!entry.to_string().contains("unsaid"));
         drawn.extend([words[1].to_owned(), words[2].to_owned()]);
     }
     assert_eq!(drawn.len(), 4);

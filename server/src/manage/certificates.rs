@@ -189,8 +189,16 @@ pub async fn status(app: &App, actor: &Actor) -> Result<Status> {
     let trusted = (authorities.iter()).map(|c| (format!("trusted authority {}", c.subject), c));
     let warn =
         |(what, info): (String, &CertificateInfo)| Some(format!("The {what} {}.", info.concern()?));
+    let lacks = |name: &String| certificate.iter().any(|c| !c.names.contains(name));
+    let uncovered = crate::ports::wildcard(app).filter(lacks).map(|name| {
+        format!("The HTTPS certificate does not cover {name}, so sandboxes' hosts are not trusted.")
+    });
     Ok(Status {
-        warnings: own.chain(trusted).filter_map(warn).collect(),
+        warnings: own
+            .chain(trusted)
+            .filter_map(warn)
+            .chain(uncovered)
+            .collect(),
         source,
         certificate,
         request: stored(app, REQUESTED).await?.map(|stored| stored.public),

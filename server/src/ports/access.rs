@@ -84,9 +84,9 @@ pub(super) async fn admit(
 ) -> Result<Pass> {
     let pass = decide(app, address, credential, actor).await?;
     // Strangers at a public port must not use up the app's own requests.
-    let who = match pass.actor {
-        Actor::App(_) => Limited::Ports(pass.tenant),
-        _ => Limited::PublicPorts(pass.tenant),
+    let who = match pass.is_strangers() {
+        true => Limited::PublicPorts(pass.tenant),
+        false => Limited::Ports(pass.tenant),
     };
     app.rate_limits.check(who, pass.quotas.requests_per_s)?;
     Ok(pass)
@@ -164,6 +164,10 @@ impl Pass {
         &self.sandbox.ports
     }
 
+    fn is_strangers(&self) -> bool {
+        matches!(self.actor, Actor::Anonymous)
+    }
+
     /// Ends once a new request with the same credential would be refused, or the server stops.
     pub async fn withdrawn(&self, app: &App) {
         let refused = async {
@@ -171,8 +175,11 @@ impl Pass {
                 tokio::time::sleep(RECHECK_INTERVAL).await;
                 let mut actor = Actor::Anonymous;
                 let again = decide(app, self.address, self.credential.clone(), &mut actor);
-                if (again.await).is_err_and(|error| error.code.status().is_client_error()) {
-                    return;
+                match again.await {
+                    Err(error) if error.code.status().is_client_error() => return,
+                    // Its owner may have been let further than the public is.
+                    Ok(pass) if pass.is_strangers() && !self.is_strangers() => return,
+                    _ => {}
                 }
             }
         };

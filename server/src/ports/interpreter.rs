@@ -1,21 +1,26 @@
-//! Running one cell in a sandbox's code interpreter, for callers within the server.
+//! A sandbox's code interpreter: auditing cells, and running one for a caller within the server.
 
 use std::{future::pending, time::Duration};
 
-use axum::{body::Body, extract::Request, http::header};
-use bulkhead_protocol::SandboxId;
-use futures::{StreamExt, TryStreamExt};
+use axum::{
+    body::Body,
+    extract::Request,
+    http::{Method, header},
+};
+use bulkhead_protocol::{SandboxId, TenantId};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::{
     codec::{FramedRead, LinesCodec, LinesCodecError},
     io::StreamReader,
 };
 
-use super::{INTERPRETER_PORT, proxy, socket::Socket};
+use super::{INTERPRETER_PORT, access::Pass, proxy, socket::Socket};
 use crate::{
-    App, Caller, Code, Error, Result,
+    Actor, App, Caller, Code, Error, Result,
+    api::extract::incomplete_body,
     audit::{self, Entry},
     guest::nonsense,
     sandboxes,
@@ -68,6 +73,13 @@ pub struct Raised {
     pub traceback: String,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct Sent {
+    code: Option<String>,
+    language: Option<String>,
+    context_id: Option<String>,
+}
+
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Line {
@@ -98,8 +110,7 @@ pub async fn run(app: &App, caller: &Caller, id: SandboxId, cell: Cell) -> Resul
     })?;
     let body =
         json!({ "code": cell.code, "language": cell.language, "context_id": cell.context_id });
-    let entry = Entry::new("code.run", id).secret(app, caller.tenant, &body);
-    audit::record_alone(app, caller.tenant, &caller.actor(), entry.await?).await?;
+    record(app, caller.tenant, &caller.actor(), id, &body).await?;
 
     let request = Request::post("/execute")
         .header(header::HOST, "localhost")
@@ -112,6 +123,44 @@ pub async fn run(app: &App, caller: &Caller, id: SandboxId, cell: Cell) -> Resul
         Err(_) => execution.timed_out = true,
     }
     Ok(execution)
+}
+
+/// A cell is audited as a command is, also when a client sends it to the port itself.
+pub(super) async fn audited(app: &App, pass: &Pass, request: Request) -> Result<Request> {
+    let is_cell = request.method() == Method::POST && request.uri().path() == "/execute";
+    if pass.address.port != INTERPRETER_PORT || !is_cell {
+        return Ok(request);
+    }
+    let (head, body) = request.into_parts();
+    let (mut rest, mut start) = (body.into_data_stream().fuse(), Vec::new());
+    while start.len() <= MAX_CODE_BYTES
+        && let Some(bytes) = rest.next().await
+    {
+        start.extend_from_slice(&bytes.map_err(|_| incomplete_body())?);
+    }
+    // Without `env_vars`, whose values are never recorded.
+    let sent: Sent = serde_json::from_slice(&start).unwrap_or_default();
+    record(
+        app,
+        pass.tenant,
+        &pass.actor,
+        pass.address.sandbox,
+        &json!(sent),
+    )
+    .await?;
+    let body = stream::iter([Ok(start.into())]).chain(rest);
+    Ok(Request::from_parts(head, Body::from_stream(body)))
+}
+
+async fn record(
+    app: &App,
+    tenant: TenantId,
+    actor: &Actor,
+    id: SandboxId,
+    cell: &Value,
+) -> Result<()> {
+    let entry = Entry::new("code.run", id).secret(app, tenant, cell).await?;
+    audit::record_alone(app, tenant, actor, entry).await
 }
 
 impl Execution {

@@ -62,6 +62,11 @@ pub fn domain(app: &App) -> Option<&str> {
     app.ports.domain.as_ref().map(Domain::authority)
 }
 
+/// The name that a certificate needs for sandboxes' hosts.
+pub(crate) fn wildcard(app: &App) -> Option<String> {
+    app.ports.domain.as_ref().map(Domain::wildcard)
+}
+
 /// How to reach one of a sandbox's ports over HTTP.
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Port)]

@@ -16,7 +16,7 @@ use super::{
     Relayed,
     access::Pass,
     address::{self, Naming},
-    headers,
+    headers, interpreter,
     socket::Socket,
     tunnel,
 };
@@ -49,6 +49,7 @@ pub(super) async fn forward(
     let (port, guest) = (pass.address.port, pass.guest(app).await?);
     let loopback = pass.exposure().reaches_loopback(port);
     let socket = Socket::open(app, &guest, port, loopback, "http").await?;
+    let request = interpreter::audited(app, &pass, request).await?;
     let (own, watched) = (app.clone(), pass.clone());
     let withdrawn = async move { watched.withdrawn(&own).await };
     let mut response = if pass.exposure().https_ports.contains(&port) {
