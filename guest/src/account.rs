@@ -17,7 +17,7 @@ use crate::{
     image, kernel,
 };
 
-const DEFAULT_USER: &str = "user";
+pub const DEFAULT_USER: &str = "user";
 /// Serves an image that has no `/etc/passwd`.
 const ROOT: &str = "root:x:0:0::/root:/bin/sh";
 const MAX_SETTINGS_BYTES: u64 = 4 << 20;

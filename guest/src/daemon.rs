@@ -160,6 +160,7 @@ impl Daemon {
             Request::Connect { port, loopback } => {
                 port::serve(port, loopback, connection).await.map(done)?
             }
+            Request::Image(operation) => image::serve(operation, connection).await.map(done)?,
             Request::File {
                 path,
                 user,

@@ -179,3 +179,13 @@ pub fn confine(
     unsafe { command.pre_exec(prepare) };
     Ok(())
 }
+
+/// Sets an extended attribute of `path` itself, even if that is a link.
+pub fn set_link_attribute(path: &Path, name: &[u8], value: &[u8]) -> nix::Result<()> {
+    let text = |bytes: &[u8]| CString::new(bytes).or(Err(Errno::EINVAL));
+    let (path, name) = (text(path.as_os_str().as_encoded_bytes())?, text(name)?);
+    let (bytes, length) = (value.as_ptr().cast(), value.len());
+    // SAFETY: both strings end in a NUL, and `bytes` is valid for `length` during the call.
+    Errno::result(unsafe { libc::lsetxattr(path.as_ptr(), name.as_ptr(), bytes, length, 0) })
+        .map(drop)
+}

@@ -14,8 +14,8 @@ use bulkhead_protocol::{
     SandboxId, Slot, SnapshotId,
     guest::{MAX_DATA_BYTES, MAX_MESSAGE_BYTES},
     node::{
-        Attach, Capture, Captured, ContainerId, Generation, Refusal, RefusalKind, Saved, Start,
-        Started, Upload, Uploaded, Verdict, VmStatus,
+        Attach, Capture, Captured, ContainerId, Generation, Install, Refusal, RefusalKind, Saved,
+        Start, Started, Upload, Uploaded, Verdict, VmStatus,
     },
 };
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -52,6 +52,7 @@ pub fn router(node: Arc<Node>) -> Router {
         .nest("/v1/vms/{sandbox}/{generation}", vm)
         .route("/v1/containers/{tenant}/{key_version}", delete(destroy))
         .route("/v1/snapshots/{snapshot}/upload", post(upload))
+        .route("/v1/templates/{name}", put(install).delete(uninstall))
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
         .with_state(node)
 }
@@ -171,20 +172,32 @@ async fn upload(
         .upload(&store, id, &upload.parts, upload.verify);
     tokio::select! {
         biased;
-        () = store_at_reserve(&node) => Err(Error::StoreFull),
+        () = at_reserve(&node, &node.store_dir) => Err(Error::StoreFull),
         uploaded = container.while_in_use(uploading) => uploaded.map(Json),
     }
 }
 
 /// The store may share the containers' disk, and a full disk would turn them all read-only. One
 /// upload can be larger than the reserve, so this goes on looking.
-async fn store_at_reserve(node: &Node) {
+async fn at_reserve(node: &Node, dir: &std::path::Path) {
     // A store that cannot be measured is unreachable, which the upload reports.
-    while !host::available_disk_bytes(&node.store_dir)
-        .is_ok_and(|free| free < node.storage.reserve_bytes)
-    {
+    while !host::available_disk_bytes(dir).is_ok_and(|free| free < node.storage.reserve_bytes) {
         sleep(STORE_CHECK_INTERVAL).await;
     }
+}
+
+async fn install(
+    State(node): Shared,
+    Path(name): Path<String>,
+    Json(install): Json<Install>,
+) -> Result<Json<()>> {
+    let built = &node.templates.built;
+    let full = at_reserve(&node, built.dir());
+    (built.install(&node.store, &name, &install, full).await).map(Json)
+}
+
+async fn uninstall(State(node): Shared, Path(name): Path<String>) -> Result<Json<()>> {
+    node.templates.built.remove(&name).await.map(Json)
 }
 
 async fn destroy(State(node): Shared, Path(id): Path<ContainerId>) -> Result<Json<()>> {

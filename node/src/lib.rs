@@ -14,6 +14,7 @@
 
 mod adopt;
 mod api;
+mod built;
 mod error;
 mod gateway;
 mod guest;

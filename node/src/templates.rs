@@ -15,12 +15,13 @@ use std::{
 
 use bulkhead_protocol::{
     Part, SnapshotId,
-    node::{INTERPRETER_TEMPLATE, Size},
+    node::{BUILT_PREFIX, INTERPRETER_TEMPLATE, Size},
     software::Versions,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
+    built::Built,
     error::{Context, Error, Result},
     guest::Guest,
     host,
@@ -43,6 +44,7 @@ pub struct Templates {
     jails: PathBuf,
     built_in: BTreeMap<String, PathBuf>,
     imported_dir: PathBuf,
+    pub built: Built,
     launcher: Arc<Launcher>,
     /// Stands for the kernel and the daemon that a boot snapshot has in its memory.
     guest_version: u64,
@@ -67,6 +69,7 @@ impl Templates {
             jails,
             built_in,
             imported_dir,
+            built: Built::open(node_dir.join("built"))?,
             launcher,
             guest_version,
             turns: Turns::default(),
@@ -79,7 +82,14 @@ impl Templates {
 
     pub fn versions(&self) -> Versions {
         let platform = self.launcher.platform();
-        let version = |(name, image): (String, PathBuf)| Some((name, build_of(&image).ok()?));
+        let built = self.built.disks();
+        let version = |(name, image): (String, PathBuf)| {
+            let version = match built.iter().find(|disk| disk.path == image) {
+                Some(disk) => format!("{BUILT_PREFIX}{}", disk.build),
+                None => build_of(&image).ok()?,
+            };
+            Some((name, version))
+        };
         Versions {
             kernel: format!("{:016x}", self.guest_version),
             templates: self.images().into_iter().filter_map(version).collect(),
@@ -216,7 +226,8 @@ impl Templates {
                 let name = dir.file_name()?.to_str()?.to_owned();
                 (!name.starts_with('.')).then(|| (name, dir.join(IMPORTED_IMAGE)))
             });
-        imported.chain(self.built_in.clone()).collect()
+        let built = self.built.disks().into_iter().map(|it| (it.name, it.path));
+        built.chain(imported).chain(self.built_in.clone()).collect()
     }
 }
 

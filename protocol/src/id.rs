@@ -113,6 +113,7 @@ ids! {
     ApiKeyId,
     AppId,
     ApprovalId,
+    BuildId,
     CommandId,
     GrantId,
     InvitationId,
@@ -121,7 +122,9 @@ ids! {
     SandboxId,
     SessionId,
     SnapshotId,
+    TemplateId,
     TenantId,
+    UploadId,
     /// One VM on one node. A sandbox has many in its life, and a warm VM has no sandbox yet.
     VmId,
     VolumeId,

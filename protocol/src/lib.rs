@@ -15,8 +15,9 @@ pub mod software;
 
 pub use env::{Env, InvalidEnv};
 pub use id::{
-    ApiKeyId, AppId, ApprovalId, CommandId, GrantId, InvalidId, InvitationId, NodeId, PersonId,
-    SandboxId, SessionId, SnapshotId, TenantId, VmId, VolumeId, WatcherId,
+    ApiKeyId, AppId, ApprovalId, BuildId, CommandId, GrantId, InvalidId, InvitationId, NodeId,
+    PersonId, SandboxId, SessionId, SnapshotId, TemplateId, TenantId, UploadId, VmId, VolumeId,
+    WatcherId,
 };
 pub use key::{Key, random_bytes};
 pub use snapshot::{InvalidPart, Part, PartRef, Slot};

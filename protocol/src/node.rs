@@ -16,6 +16,7 @@
 //! | `POST …/{generation}/guest` | bytes for the guest daemon | its bytes, at the same time |
 //! | `DELETE /v1/containers/{tenant}/{key_version}` | | `null`; as [`Verdict::Destroy`], once it is done |
 //! | `POST /v1/snapshots/{snapshot}/upload` | [`Upload`] | [`Uploaded`] |
+//! | `PUT`, `DELETE /v1/templates/{name}` | [`Install`], nothing | `null` |
 //!
 //! Anything but 200 carries a [`Refusal`]. A node posts its [`Heartbeat`] to [`HEARTBEAT_PATH`].
 
@@ -24,11 +25,14 @@ use std::{fmt, net::SocketAddr, str::FromStr, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, TenantId,
+    BuildId, Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, TenantId,
     software::{Software, Versions},
 };
 
 pub const VERSION: u32 = 1;
+
+/// With a build's id after it, the version of a template that came by [`Install`].
+pub const BUILT_PREFIX: &str = "build:";
 
 pub const HEARTBEAT_PATH: &str = "/cluster/v1/heartbeat";
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
@@ -155,8 +159,9 @@ pub struct Start {
 pub enum Source {
     Template {
         name: String,
-        /// How many VMs of this template and size to keep ready for the tenant from now on.
-        warm_pool: u8,
+        /// How many VMs of this template and size to keep ready for the tenant from now on. Without
+        /// a number, the pool is neither used nor changed.
+        warm_pool: Option<u8>,
     },
     Snapshot {
         id: SnapshotId,
@@ -168,6 +173,9 @@ pub enum Source {
         mounts: Vec<Mount>,
         /// A snapshot that shares blocks with this one. If the node has it, it fetches less.
         relative: Option<SnapshotId>,
+        /// For the snapshot of a tenant's template: as for a node's.
+        #[serde(default)]
+        warm_pool: Option<u8>,
     },
 }
 
@@ -227,6 +235,15 @@ pub struct Attach {
     pub size_mib: u32,
     /// Without content, the volume starts as an empty filesystem.
     pub content: Option<PartRef>,
+}
+
+/// Makes a snapshot's disk a template of the node's, for every tenant. Asking twice does no harm.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Install {
+    /// Of the tenant in which it was built.
+    pub keys: TenantKeys,
+    pub snapshot: SnapshotId,
+    pub build: BuildId,
 }
 
 /// Copies parts of a snapshot that is on the node into the store. Asking twice does no harm.

@@ -43,6 +43,7 @@ mod role;
 mod run;
 mod sandboxes;
 mod snapshots;
+pub mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;

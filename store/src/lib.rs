@@ -20,6 +20,7 @@ mod put;
 mod reseal;
 mod seal;
 mod sparse;
+mod uploads;
 
 use std::{
     path::{Path, PathBuf},

@@ -6,6 +6,7 @@ mod admin_api;
 mod administration;
 mod backup;
 mod browser;
+mod builds;
 mod bundle;
 mod certificates;
 mod commands;

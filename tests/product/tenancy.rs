@@ -56,10 +56,32 @@ const CALLS: &[(&str, &str)] = &[
     ("DELETE /v1/sandboxes/{id}/volumes/{volume}", ""),
     ("DELETE /v1/sandboxes/$own/volumes/{volume}", ""),
     ("GET /v1/events", "?sandbox=$sandbox"),
+    ("POST /v1/templates", r#"{"name": "loot", "sandbox": "$sandbox"}"#),
 ];
 
 /// These take no id.
-const WITHOUT_IDS: [&str; 3] = ["POST /v1/volumes", "GET /v1/key", "GET /v1/connectors"];
+const WITHOUT_IDS: &[&str] = &[
+    "POST /v1/volumes",
+    "GET /v1/key",
+    "GET /v1/connectors",
+    "GET /v1/templates",
+    "POST /v1/templates/uploads",
+];
+
+/// A template is its whole tenant's, so these have a test of their own. Each has its body.
+#[rustfmt::skip]
+const TEMPLATE_CALLS: &[(&str, &str)] = &[
+    ("POST /v1/templates", r#"{"name": "loot", "archive": "$upload"}"#),
+    ("POST /v1/templates", r#"{"name": "loot", "steps": [{"type": "copy", "upload": "$upload", "destination": "."}]}"#),
+    ("GET /v1/templates/{template}", ""),
+    ("DELETE /v1/templates/{template}", ""),
+    ("GET /v1/templates/{template}/builds", ""),
+    ("GET /v1/templates/{template}/builds/{build}", ""),
+    ("POST /v1/templates/{template}/builds/{build}/cancel", ""),
+    ("GET /v1/templates/{template}/builds/{build}/logs", ""),
+    ("PUT /v1/templates/{template}/tags/{tag}", "{}"),
+    ("DELETE /v1/templates/{template}/tags/{tag}", ""),
+];
 
 const ADMIN: &str = " /v1/admin/";
 
@@ -111,7 +133,8 @@ async fn the_calls_cover_every_route() {
     let mut routes = routes().await;
     // The admins' have a test of their own, below.
     routes.retain(|route| route.contains(" /v1/") && !route.contains(ADMIN));
-    let called = CALLS.iter().map(|call| call.0).chain(WITHOUT_IDS);
+    let called = CALLS.iter().chain(TEMPLATE_CALLS).map(|call| call.0);
+    let called = called.chain(WITHOUT_IDS.iter().copied());
     assert_eq!(
         routes,
         called.map(|route| route.replace("$own", "{id}")).collect()
@@ -181,6 +204,50 @@ async fn another_tenants_or_apps_ids_answer_like_unknown_ones() {
     assert_eq!(owner.list("/v1/volumes").await, [volume]);
 }
 
+/// `build` is a ready one of the tenant `default`, with the default tag.
+pub async fn assert_hidden_from_others(build: &Value, upload: &str) {
+    let text = |field: &str| build[field].as_str().unwrap().to_owned();
+    let ids = |[template, build, upload]: [String; 3]| {
+        let tag = ("{tag}", "default".to_owned());
+        [
+            ("{template}", template),
+            ("{build}", build),
+            ("$upload", upload),
+            tag,
+        ]
+    };
+    let unknown = ids(["0", "1", "2"].map(|digit| digit.repeat(20)));
+    let (neighbour, appliance) = (shared::neighbour().await, shared::appliance());
+    let intruders = [
+        (neighbour, " /v1/"),
+        (appliance.admin_of("neighbour").await, ADMIN),
+        (appliance.operator().await, ADMIN),
+    ];
+    for (index, (intruder, prefix)) in intruders.iter().enumerate() {
+        for template in [text("template_id"), text("template")] {
+            let real = ids([template, text("id"), upload.into()]);
+            for (route, body) in TEMPLATE_CALLS {
+                // The operator must say where it builds.
+                let body = match index {
+                    2 => body.replace(r#""name""#, r#""tenant": "default", "name""#),
+                    _ => (*body).to_owned(),
+                };
+                let call = (&*route.replace(" /v1/", prefix), &*body);
+                let got = answer(intruder, "", call, &real).await;
+                assert_eq!(got, answer(intruder, "", call, &unknown).await, "{call:?}");
+                assert_eq!(got.0, 404, "{call:?}: {got:?}");
+            }
+        }
+        let list = intruder.get(&format!("{}templates", prefix.trim())).await;
+        assert!(!list.expect(200).to_string().contains(&text("template")));
+    }
+    for template in [text("template_id"), text("template")] {
+        let create = json!({ "template": template });
+        let refused = intruders[0].0.post("/v1/sandboxes", create).await;
+        refused.problem(400, "unknown_template");
+    }
+}
+
 /// It takes its routes from `/openapi.json`, so a new one is covered as soon as it exists.
 #[tokio::test]
 async fn no_admin_route_shows_or_touches_another_tenant() {
@@ -242,7 +309,8 @@ async fn no_admin_route_shows_or_touches_another_tenant() {
     let neighbour = appliance.admin_of("neighbour").await;
     let operator = appliance.operator().await;
     let routes = routes().await;
-    for route in routes.iter().filter(|route| route.contains(ADMIN)) {
+    let is_tested_here = |route: &&String| route.contains(ADMIN) && !route.contains("{template}");
+    for route in routes.iter().filter(is_tested_here) {
         let known = real.iter().find(|(pattern, _)| route.contains(pattern));
         let body = match route.ends_with("/rollback") {
             true => json!({ "snapshot": real[1].1 }).to_string(),

@@ -10,7 +10,7 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
 };
 
-pub use network::connect_network;
+pub use network::{connect_network, name_resolver};
 use nix::{
     mount::{MsFlags, mount},
     sys::resource::{Resource, setrlimit},

@@ -101,7 +101,7 @@ fn silence_ipv6() -> Result<()> {
     Ok(())
 }
 
-fn name_resolver() -> Result<()> {
+pub fn name_resolver() -> Result<()> {
     let wanted = format!("nameserver {}\n", EGRESS.host_address);
     if read_settings(RESOLV_CONF).is_ok_and(|present| present == wanted) {
         return Ok(());

@@ -2,11 +2,9 @@
 
 use std::{collections::BTreeMap, ffi::OsStr, path::Path};
 
-use bulkhead_protocol::guest::{CommandSpec, ImageSettings};
+use bulkhead_protocol::guest::{CommandSpec, DEFAULT_PATH, ImageSettings};
 
 use crate::{account::Account, image, trust, wake::Identity};
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// `image` is the text of `/etc/environment`.
 pub fn layer<'a>(
@@ -18,7 +16,7 @@ pub fn layer<'a>(
     spec: &'a CommandSpec,
 ) -> BTreeMap<&'a str, &'a OsStr> {
     let defaults = [
-        ("PATH", PATH),
+        ("PATH", DEFAULT_PATH),
         ("LANG", "C.UTF-8"),
         ("USER", &account.name),
         ("LOGNAME", &account.name),

@@ -54,7 +54,7 @@ pub async fn prepare(
             container.unless_closing(node.templates.snapshot_in(&container, &name, size).await)?,
             true,
             Vec::new(),
-            Some(warm_pool),
+            warm_pool,
         ),
         Source::Snapshot {
             id,
@@ -62,6 +62,7 @@ pub async fn prepare(
             boot,
             mounts,
             relative,
+            warm_pool,
         } => {
             let snapshot = container.snapshots.hold(id);
             if !boot {
@@ -80,7 +81,12 @@ pub async fn prepare(
                     .while_in_use(container.snapshots.fetch(&store, part.of(id), relative))
                     .await?;
             }
-            (snapshot, with_memory, mounts, None)
+            (
+                snapshot,
+                with_memory,
+                mounts,
+                warm_pool.filter(|_| with_memory),
+            )
         }
     };
     let origin = Origin {

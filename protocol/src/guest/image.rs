@@ -6,6 +6,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::Env;
 
+/// What `PATH` is where nothing sets it.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A build's change to the root disk. Those with a tar are followed by data frames and an end frame.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "operation", rename_all = "snake_case")]
+pub enum ImageOperation {
+    /// Removes every file.
+    Empty,
+    /// Applies a tar as a container image's layer.
+    Layer,
+    /// Writes again what a boot and a wake write: the resolver, the host's name and whom to trust.
+    Settle { authorities: String },
+    /// Makes the account and its home, unless it exists or `name` is no plain name.
+    AddUser { name: String },
+    /// Puts files from a tar in place.
+    Copy(Placement),
+    /// Makes the working directory, which may be relative to the one before, and stores the settings.
+    Configure(ImageSettings),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Placement {
+    /// A path or a pattern in the tar.
+    pub source: String,
+    /// It may be relative to the working directory.
+    pub destination: String,
+    pub owner: Option<String>,
+    pub mode: Option<u32>,
+}
+
 /// The defaults of every command in a guest, and what it starts at each boot.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

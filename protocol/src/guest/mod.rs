@@ -22,7 +22,7 @@ pub use channel::{Channel, ChannelError};
 pub use command::{CommandInfo, CommandSpec, Exit, OutputStream, TerminalSize};
 pub use file::{FileChange, FileDetails, FileEntry, FileEvent, FileKind, FileOperation};
 pub use frame::{Codec, Frame, FrameError, MAX_DATA_BYTES, MAX_MESSAGE_BYTES};
-pub use image::ImageSettings;
+pub use image::{DEFAULT_PATH, ImageOperation, ImageSettings, Placement};
 use serde::{Deserialize, Serialize};
 
 use crate::{CommandId, Env, Key, SandboxId, Slot, WatcherId};
@@ -127,6 +127,8 @@ pub enum Request {
     /// address. Answered by [`Reply::Done`]. Then data frames flow both ways, each way ends with
     /// [`Frame::End`], and a second [`Reply::Done`] says that all was delivered.
     Connect { port: u16, loopback: bool },
+    /// Answered by [`Reply::Done`].
+    Image(ImageOperation),
 
     /// Acts with `user`'s permissions. A relative `path` starts at that user's home.
     File {

@@ -17,6 +17,7 @@ mod sandboxes;
 mod snapshots;
 pub(crate) mod status;
 pub(crate) mod stream;
+mod templates;
 mod volumes;
 
 use std::sync::Arc;
@@ -37,6 +38,7 @@ fn routes() -> OpenApiRouter<App> {
         .merge(sandboxes::routes())
         .merge(snapshots::routes())
         .merge(volumes::routes())
+        .merge(templates::routes())
         .merge(connectors::routes())
         .merge(events::routes())
         .merge(commands::routes())

@@ -54,5 +54,6 @@ pub async fn secrets(app: &App, tenant: TenantId, old_version: u32) -> Result<()
     forget.bind(tenant).execute(app.db.pool()).await?;
     crate::network::remembered::reseal(app, tenant).await?;
     crate::connectors::reseal(app, tenant, old_version).await?;
+    crate::templates::reseal(app, tenant, old_version).await?;
     audit::reseal(app, tenant).await
 }

@@ -8,6 +8,7 @@ mod describe;
 mod network;
 mod sandboxes;
 pub mod snapshots;
+mod templates;
 mod volume_files;
 mod volumes;
 pub mod wire;
@@ -32,6 +33,7 @@ fn control() -> Router<App> {
         .merge(sandboxes::routes())
         .merge(snapshots::routes())
         .merge(volumes::routes())
+        .merge(templates::routes())
 }
 
 /// Answers what is meant for E2B, and leaves the rest to `others`.
@@ -46,6 +48,7 @@ pub(crate) fn before(app: &App, others: Router) -> Router {
         .layer(from_fn_with_state(app.clone(), api::auth::by_header))
         .merge(agent::routes(app))
         .merge(volume_files::routes(app))
+        .merge(templates::signed_routes())
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(from_fn_with_state(app.clone(), crate::trial::refuse))

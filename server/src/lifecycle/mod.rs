@@ -24,6 +24,7 @@ use crate::{
     run::every,
     sandboxes::{Target, activity, activity::Activity, timeouts},
     snapshots::{collection, expiry, rolling},
+    templates,
 };
 pub use crate::{reconciler::heartbeat, sandboxes::suspend_node};
 
@@ -102,6 +103,10 @@ pub async fn run(app: App) {
             every(OFTEN, "collect the snapshot store", || collection::run(app)),
             every(SOMETIMES, "expire snapshots", || expiry::expire(app)),
             every(SOMETIMES, "count sandboxes", || metrics::count_sandboxes(
+                app
+            )),
+            every(SOMETIMES, "clear up after builds", || templates::sweep(app)),
+            every(SOMETIMES, "hand templates to nodes", || templates::spread(
                 app
             )),
             every(SELDOM, "thin out snapshots", || expiry::thin(app)),

@@ -157,8 +157,9 @@ async fn select(app: &App, tenant: TenantId, id: Option<AppId>) -> Result<Vec<Ap
                 (SELECT count(*) FROM sandboxes WHERE app_id = a.id) AS sandboxes,
                 (SELECT count(*) FROM api_keys
                  WHERE app_id = a.id AND revoked_at IS NULL AND coalesce(expires_at > now(), true)) AS active_keys
-         FROM apps a WHERE $1::text IS NULL OR id = $1 ORDER BY lower(name)",
+         FROM apps a WHERE ($1::text IS NULL OR id = $1) AND name <> $2 ORDER BY lower(name)",
     );
     let mut tx = app.db.tenant(tenant).await?;
-    Ok(query.bind(id).fetch_all(&mut *tx).await?)
+    let query = query.bind(id).bind(crate::templates::BUILDERS);
+    Ok(query.fetch_all(&mut *tx).await?)
 }

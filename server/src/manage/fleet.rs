@@ -35,7 +35,7 @@ pub struct NodeSummary {
     pub templates: Vec<String>,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug)]
 pub struct Template {
     pub name: String,
     /// The names of the nodes that offer it.

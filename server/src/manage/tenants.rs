@@ -75,10 +75,11 @@ pub async fn delete(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
 
 async fn select(app: &App, tenant: Option<TenantId>) -> Result<Vec<TenantInfo>> {
     let query = sqlx::query_as(
-        "SELECT t.*, u.*, (SELECT count(*) FROM apps WHERE tenant_id = t.id) AS apps
+        "SELECT t.*, u.*, (SELECT count(*) FROM apps WHERE tenant_id = t.id AND name <> $2) AS apps
          FROM tenants t JOIN current_usage u ON u.tenant_id = t.id
          WHERE $1::text IS NULL OR t.id = $1 ORDER BY lower(t.name)",
     );
     let mut db = app.db.lookup().await?;
-    Ok(query.bind(tenant).fetch_all(&mut *db).await?)
+    let query = query.bind(tenant).bind(crate::templates::BUILDERS);
+    Ok(query.fetch_all(&mut *db).await?)
 }

@@ -14,7 +14,7 @@ use bulkhead_net::cluster;
 use bulkhead_protocol::{
     NodeId, SandboxId, Slot, SnapshotId,
     node::{
-        Attach, Capture, Captured, ContainerId, Generation, Saved, Start, Started, Upload,
+        Attach, Capture, Captured, ContainerId, Generation, Install, Saved, Start, Started, Upload,
         Uploaded, VmStatus,
     },
 };
@@ -106,6 +106,17 @@ impl NodeClient {
         let path = format!("/v1/snapshots/{snapshot}/upload");
         self.call(self.http.request(Method::POST, &path).json(upload))
             .await
+    }
+
+    pub async fn install_template(&self, name: &str, install: &Install) -> Result<(), NodeError> {
+        let path = format!("/v1/templates/{name}");
+        self.call(self.http.request(Method::PUT, &path).json(install))
+            .await
+    }
+
+    pub async fn remove_template(&self, name: &str) -> Result<(), NodeError> {
+        let path = format!("/v1/templates/{name}");
+        self.call(self.http.request(Method::DELETE, &path)).await
     }
 
     async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, NodeError> {

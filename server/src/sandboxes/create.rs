@@ -2,7 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bulkhead_protocol::{Env, NodeId, SandboxId, egress::Narrowing, node::VmmKind};
+use bulkhead_protocol::{
+    AppId, Env, NodeId, SandboxId, TenantId, egress::Narrowing, node::VmmKind,
+};
 use futures::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 use serde_json::json;
 use sqlx::{PgConnection, types::Json};
@@ -11,12 +13,12 @@ use super::{
     Cause, Claim, Metadata, NewSandbox, Operation, Policy, Sandbox, Shape, State,
     placement::{Need, Room},
     record::{open_env, seal_env},
-    spec::within,
+    spec::{DEFAULT_TEMPLATE, within},
     start::{Origin, launch},
     term::Term,
 };
 use crate::{
-    App, Caller, Error, Result, Scope,
+    Actor, App, Caller, Error, Result, Scope,
     connectors::access::Access,
     events::EventType,
     idempotency::Idempotency,
@@ -24,7 +26,7 @@ use crate::{
     network,
     ports::Exposure,
     snapshots::{self, Snapshot, SnapshotKind},
-    tenants,
+    templates, tenants,
     usage::Usage,
     volumes::{self, Attachment, Mounted},
 };
@@ -32,12 +34,33 @@ use crate::{
 const MAX_FORKS: u32 = 100;
 const STARTS_AT_ONCE: usize = 4;
 
+/// Whose the new sandboxes are, and who asks for them.
+pub struct Owner {
+    pub actor: Actor,
+    pub tenant: TenantId,
+    pub app: AppId,
+    pub warm_pool: Option<u8>,
+}
+
+impl From<&Caller> for Owner {
+    fn from(caller: &Caller) -> Self {
+        Self {
+            actor: caller.actor(),
+            tenant: caller.tenant,
+            app: caller.app,
+            warm_pool: Some(caller.settings.warm_pool),
+        }
+    }
+}
+
 /// What the new sandboxes have in common.
 struct Blueprint {
-    caller: Caller,
+    owner: Owner,
     operation: Operation,
     shape: Shape,
     snapshot: Option<Snapshot>,
+    /// The snapshot is a template's, and so no parent.
+    is_template: bool,
     prefer: Option<NodeId>,
     env: Env,
     metadata: Metadata,
@@ -86,11 +109,20 @@ pub async fn create(
     network::narrowing::check(&network)?;
     let connectors = request.connectors.clone().unwrap_or_default();
     let access = Access::checked(app, caller, request.user.as_deref(), connectors).await?;
+    let (shape, snapshot) = match snapshot {
+        Some(snapshot) => (request.shape(Some(&snapshot.shape))?, Some(snapshot)),
+        None => {
+            let name = request.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+            let template = templates::resolve(app, Some(caller.tenant), name).await?;
+            (template.sized(&request)?, template.snapshot)
+        }
+    };
     let blueprint = Blueprint {
-        caller: caller.clone(),
+        owner: caller.into(),
         operation: Operation::Create,
-        shape: request.shape(snapshot.as_ref().map(|snapshot| &snapshot.shape))?,
+        shape,
         snapshot,
+        is_template: request.snapshot.is_none(),
         prefer: None,
         env: (env.merged(request.env.unwrap_or_default()))
             .map_err(|error| Error::invalid(format!("with the snapshot's `env`, {error}")))?,
@@ -103,10 +135,40 @@ pub async fn create(
         attachments: request.volumes.unwrap_or_default(),
         idempotency,
     };
-    let own = app.clone();
-    let task = async move { blueprint.build(&own, 1).await };
-    let created = Operation::Create.detached(app, task).await?.pop();
-    created.ok_or_else(super::not_found)
+    blueprint.build_one(app).await
+}
+
+/// A sandbox for a template's build, which nothing but the build ends. The right is for the caller
+/// of this to check.
+pub async fn create_builder(
+    app: &App,
+    owner: Owner,
+    shape: Shape,
+    snapshot: Option<Snapshot>,
+    metadata: Metadata,
+) -> Result<Sandbox> {
+    let blueprint = Blueprint {
+        owner,
+        operation: Operation::Create,
+        shape,
+        snapshot,
+        is_template: true,
+        prefer: None,
+        env: Env::default(),
+        metadata,
+        policy: Policy {
+            idle_timeout_s: 0,
+            rolling_snapshots: false,
+            ..Policy::default()
+        },
+        network: Narrowing::default(),
+        access: Access::default(),
+        ports: Exposure::default(),
+        term: Term::default(),
+        attachments: Vec::new(),
+        idempotency: Idempotency::default(),
+    };
+    blueprint.build_one(app).await
 }
 
 pub async fn fork(
@@ -154,7 +216,8 @@ async fn fork_claimed(
 ) -> Result<Vec<Sandbox>> {
     let (app, parent) = (claim.app.clone(), claim.sandbox.clone());
     let mut blueprint = Blueprint {
-        caller,
+        owner: (&caller).into(),
+        is_template: false,
         operation: Operation::Fork,
         env: parent.env(&app).await?,
         shape: parent.shape.clone(),
@@ -189,6 +252,13 @@ async fn fork_claimed(
 }
 
 impl Blueprint {
+    async fn build_one(self, app: &App) -> Result<Sandbox> {
+        let own = app.clone();
+        let task = async move { self.build(&own, 1).await }.boxed();
+        let created = Operation::Create.detached(app, task).await?.pop();
+        created.ok_or_else(super::not_found)
+    }
+
     async fn build(self, app: &App, count: u32) -> Result<Vec<Sandbox>> {
         let mut admitted = self.admit(app, count).await?;
         let result = match self.start_all(&mut admitted).await {
@@ -207,10 +277,10 @@ impl Blueprint {
 
     /// Checks the quotas and chooses the nodes. Both hold until the transaction ends.
     async fn find_room(&self, db: &mut PgConnection, count: u32) -> Result<Vec<(NodeId, VmmKind)>> {
-        let quotas = tenants::lock(db, self.caller.tenant).await?.quotas;
+        let quotas = tenants::lock(db, self.owner.tenant).await?.quotas;
         let origin = self.snapshot.as_ref().map(|snapshot| snapshot.sandbox_id);
-        quarantine::check(db, self.caller.tenant, self.caller.app, origin).await?;
-        let usage = Usage::of(db, self.caller.tenant).await?;
+        quarantine::check(db, self.owner.tenant, self.owner.app, origin).await?;
+        let usage = Usage::of(db, self.owner.tenant).await?;
         let copies_mib = self.snapshot.as_ref().map_or(0, Snapshot::volumes_mib);
         usage.check_vms(&quotas, &self.shape, count)?;
         usage.check_disk(
@@ -229,8 +299,8 @@ impl Blueprint {
 
     async fn admit(&self, app: &App, count: u32) -> Result<Vec<Admitted>> {
         let ids: Vec<_> = (0..count).map(|_| SandboxId::random()).collect();
-        let envs = seal_env(app, self.caller.tenant, &ids, &self.env).await?;
-        let mut tx = app.db.tenant(self.caller.tenant).await?;
+        let envs = seal_env(app, self.owner.tenant, &ids, &self.env).await?;
+        let mut tx = app.db.tenant(self.owner.tenant).await?;
         let places = self.find_room(&mut tx, count).await?;
         if let Some(snapshot) = &self.snapshot {
             snapshots::pin(&mut tx, snapshot.id).await?;
@@ -244,7 +314,7 @@ impl Blueprint {
                 volumes::advance(&mut tx, id, &sandbox.mounts, snapshot.files_id).await?;
             }
             let reserved = volumes::reserve(&mut tx, &sandbox, &self.attachments).await?;
-            let actor = self.caller.actor();
+            let actor = self.owner.actor.clone();
             let claim = Claim::new(app, actor, self.operation, sandbox, turn);
             admitted.push(Admitted { claim, reserved });
         }
@@ -263,20 +333,20 @@ impl Blueprint {
         sealed_env: Option<Vec<u8>>,
         (node, vmm): (NodeId, VmmKind),
     ) -> Result<Sandbox> {
-        let parent = self.snapshot.as_ref();
+        let parent = self.snapshot.as_ref().filter(|_| !self.is_template);
         let inserted = sqlx::query_as(
             "INSERT INTO sandboxes (id, tenant_id, app_id, template, vcpus, memory_mib, disk_mib, sealed_env,
                  parent_sandbox, parent_snapshot, starting_from, metadata,
                  idle_timeout_s, on_idle, max_lifetime_s,
                  wake_on_access, rolling_snapshots, claimed_by, node_id, vmm, network,
                  person_id, connectors, ports, term_s, at_end, keep_aside_s, state, unsettled)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $27, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
                  $21, $22, $23, $24, $25, $26, 'creating', true)
              RETURNING *, set_config('synchronous_commit', 'off', true)",
         )
         .bind(id)
-        .bind(self.caller.tenant)
-        .bind(self.caller.app)
+        .bind(self.owner.tenant)
+        .bind(self.owner.app)
         .bind(&self.shape.template)
         .bind(i64::from(self.shape.vcpus))
         .bind(i64::from(self.shape.memory_mib))
@@ -299,7 +369,8 @@ impl Blueprint {
         .bind(Json(&self.ports))
         .bind(self.term.term_s)
         .bind(self.term.at_end)
-        .bind(self.term.keep_aside_s);
+        .bind(self.term.keep_aside_s)
+        .bind(self.snapshot.as_ref().map(|snapshot| snapshot.id));
         Ok(inserted.fetch_one(db).await?)
     }
 
@@ -323,9 +394,15 @@ impl Blueprint {
     }
 
     async fn start(&self, Admitted { claim, reserved }: &mut Admitted) -> Result<()> {
-        let warm_pool = self.caller.settings.warm_pool;
-        let origin =
-            (self.snapshot.as_ref()).map_or(Origin::Template { warm_pool }, Origin::Snapshot);
+        let warm_pool = self.owner.warm_pool;
+        let origin = match &self.snapshot {
+            Some(snapshot) if self.is_template => Origin::Built {
+                snapshot,
+                warm_pool,
+            },
+            Some(snapshot) => Origin::Snapshot(snapshot),
+            None => Origin::Template { warm_pool },
+        };
         claim.sandbox = launch(claim, origin, self.env.clone(), Cause::Create).await?;
         if !reserved.is_empty() {
             volumes::mount(claim, reserved).await?;

@@ -42,7 +42,7 @@ use utoipa::{IntoParams, ToSchema};
 pub use self::{
     claim::{Claim, Target},
     connect::{Guest, connect, connect_as},
-    create::{create, fork, fork_for},
+    create::{Owner, create, create_builder, fork, fork_for},
     delete::{delete, remove},
     impatient::create_within,
     operation::{Operation, Work},

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::term::Term;
 use crate::{Error, Result, ports::Exposure, volumes::Attachment};
 
-const DEFAULT_TEMPLATE: &str = "base";
+pub(super) const DEFAULT_TEMPLATE: &str = "base";
 const VCPUS: RangeInclusive<u32> = 1..=32;
 const MEMORY_MIB: RangeInclusive<u32> = 128..=64 * 1024;
 const DISK_MIB: RangeInclusive<u32> = 1024..=1024 * 1024;
@@ -126,20 +126,7 @@ impl NewSandbox {
     pub fn shape(&self, inherited: Option<&Shape>) -> Result<Shape> {
         let size = inherited.map_or_else(Size::default, Shape::size);
         let template = inherited.map_or(DEFAULT_TEMPLATE, |shape| &shape.template);
-        let vcpus = within("vcpus", self.vcpus.unwrap_or(size.vcpus.into()), VCPUS)?;
-        if vcpus > 1 && vcpus % 2 == 1 {
-            return Err(Error::invalid("`vcpus` must be 1 or an even number"));
-        }
-        let shape = Shape {
-            template: self.template.as_deref().unwrap_or(template).into(),
-            vcpus: vcpus.try_into().map_err(Error::internal)?,
-            memory_mib: within(
-                "memory_mib",
-                self.memory_mib.unwrap_or(size.memory_mib),
-                MEMORY_MIB,
-            )?,
-            disk_mib: within("disk_mib", self.disk_mib.unwrap_or(size.disk_mib), DISK_MIB)?,
-        };
+        let shape = self.sized(self.template.as_deref().unwrap_or(template), size)?;
         if inherited.is_some_and(|inherited| self.template.is_some() || *inherited != shape) {
             return Err(Error::invalid(
                 "a sandbox from a `snapshot` has that snapshot's template and size; \
@@ -147,6 +134,24 @@ impl NewSandbox {
             ));
         }
         Ok(shape)
+    }
+
+    /// The size that it asks for, and otherwise `size`.
+    pub fn sized(&self, template: &str, size: Size) -> Result<Shape> {
+        let vcpus = within("vcpus", self.vcpus.unwrap_or(size.vcpus.into()), VCPUS)?;
+        if vcpus > 1 && vcpus % 2 == 1 {
+            return Err(Error::invalid("`vcpus` must be 1 or an even number"));
+        }
+        Ok(Shape {
+            template: template.into(),
+            vcpus: vcpus.try_into().map_err(Error::internal)?,
+            memory_mib: within(
+                "memory_mib",
+                self.memory_mib.unwrap_or(size.memory_mib),
+                MEMORY_MIB,
+            )?,
+            disk_mib: within("disk_mib", self.disk_mib.unwrap_or(size.disk_mib), DISK_MIB)?,
+        })
     }
 
     pub fn settings(&self) -> Result<(Metadata, Policy)> {

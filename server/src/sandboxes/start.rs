@@ -33,15 +33,23 @@ const READY_PATIENCE: Duration = Duration::from_secs(180);
 /// What a new VM is restored from.
 #[derive(Debug, Clone, Copy)]
 pub enum Origin<'a> {
-    Template { warm_pool: u8 },
+    /// Without a number, the node's pool stays as it is.
+    Template {
+        warm_pool: Option<u8>,
+    },
     Snapshot(&'a Snapshot),
+    /// A tenant's own template.
+    Built {
+        snapshot: &'a Snapshot,
+        warm_pool: Option<u8>,
+    },
 }
 
 impl<'a> Origin<'a> {
     pub fn snapshot(self) -> Option<&'a Snapshot> {
         match self {
             Self::Template { .. } => None,
-            Self::Snapshot(snapshot) => Some(snapshot),
+            Self::Snapshot(snapshot) | Self::Built { snapshot, .. } => Some(snapshot),
         }
     }
 }
@@ -60,7 +68,7 @@ pub async fn launch(
             name: sandbox.shape.template.clone(),
             warm_pool,
         },
-        Origin::Snapshot(snapshot) => Source::Snapshot {
+        Origin::Snapshot(snapshot) | Origin::Built { snapshot, .. } => Source::Snapshot {
             id: snapshot.files_id,
             platform: snapshot.platform.clone(),
             boot: !snapshot.has_memory || snapshot.shape.size() != sandbox.shape.size(),
@@ -69,6 +77,10 @@ pub async fn launch(
                 .base
                 .or(sandbox.boot)
                 .filter(|base| *base != snapshot.id),
+            warm_pool: match origin {
+                Origin::Built { warm_pool, .. } => warm_pool,
+                _ => None,
+            },
         },
     };
     let start = Start {
@@ -188,6 +200,6 @@ async fn issue<'a>(claim: &mut Claim, from: Option<&'a Snapshot>) -> Result<Orig
     claim.save(&mut tx, &next).await?;
     claim.commit(tx, next).await?;
     claim.step("issued");
-    let warm_pool = tenant.settings.warm_pool;
+    let warm_pool = Some(tenant.settings.warm_pool);
     Ok(from.map_or(Origin::Template { warm_pool }, Origin::Snapshot))
 }

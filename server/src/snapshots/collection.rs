@@ -149,10 +149,11 @@ async fn live(app: &App, tenant: TenantId) -> Result<(Live, i64)> {
     let one_moment = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
     let mut tx = app.db.pool().begin_with(one_moment).await?;
     // A boot snapshot may be uploaded at any time while a sandbox names it. Counting it as
-    // pending keeps it whole, and off the tenant's quota.
+    // pending keeps it whole, and off the tenant's quota. An upload keeps its own account.
     let pending: Vec<SnapshotId> = sqlx::query_scalar(
         "SELECT id FROM snapshots WHERE tenant_id = $1 AND status = 'pending'
-         UNION SELECT boot FROM sandboxes WHERE tenant_id = $1 AND boot IS NOT NULL",
+         UNION SELECT boot FROM sandboxes WHERE tenant_id = $1 AND boot IS NOT NULL
+         UNION SELECT id FROM uploads WHERE tenant_id = $1",
     )
     .bind(tenant)
     .fetch_all(&mut *tx)

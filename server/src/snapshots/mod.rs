@@ -230,6 +230,7 @@ pub async fn delete_as(
     let mut tx = app.db.tenant(tenant).await?;
     let sandbox = find_in(&mut tx, owner, id).await?.sandbox_id;
     quarantine::check(&mut tx, tenant, owner, Some(sandbox)).await?;
+    crate::templates::check_unused(&mut tx, id).await?;
     let hide = sqlx::query(
         "UPDATE snapshots SET status = 'hidden'
          WHERE id = $1 AND app_id = $2 AND status = 'kept' RETURNING id",

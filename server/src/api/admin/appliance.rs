@@ -14,7 +14,7 @@ use crate::{
     manage::{
         Page,
         certificates::{self, CertificateInfo, NewRequest, Request, Status},
-        fleet::{self, NodeSummary, Outdated, Template},
+        fleet::{self, NodeSummary, Outdated},
         trust,
     },
 };
@@ -23,7 +23,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(list_nodes))
         .routes(routes!(suspend_node))
-        .routes(routes!(list_templates))
         .routes(routes!(count_outdated))
         .routes(routes!(
             get_certificate,
@@ -73,13 +72,6 @@ async fn suspend_node(
 ) -> Result<Json<Suspended>> {
     let sandboxes = fleet::suspend_node(&app, &actor, id).await?;
     Ok(Json(Suspended { sandboxes }))
-}
-
-/// List the templates
-#[utoipa::path(get, path = "/v1/admin/templates", tag = "operator",
-    responses((status = OK, description = "By name", body = Page<Template>)))]
-async fn list_templates(State(app): State<App>, Operator(actor): Operator) -> Listed<Template> {
-    fleet::templates(&app, &actor).await.map(whole)
 }
 
 /// Count the sandboxes that have an old guest kernel, template or VMM
