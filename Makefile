@@ -11,7 +11,8 @@ BINARY ?=
 BUILD_PACKAGES := build-essential libclang-dev libcryptsetup-dev pkg-config
 RUN_PACKAGES := age btrfs-progs ca-certificates curl debian-archive-keyring e2fsprogs fuse3 jq kmod mmdebstrap \
 	nftables postgresql qemu-system-x86 xz-utils zstd
-TEST_PACKAGES := chromium-headless-shell cryptsetup-bin flake8 iproute2 mypy opensc openssl procps python3 \
+TEST_PACKAGES := busybox-static docker-registry skopeo umoci \
+	chromium-headless-shell cryptsetup-bin flake8 iproute2 mypy opensc openssl procps python3 \
 	python3-venv rsyslog-openssl shellcheck softhsm2
 
 # Where rustup and Debian put programs that may not be on PATH.
@@ -49,6 +50,7 @@ test:
 	tests/run.sh firecracker-short $(FILTER)
 
 test-long: test-images test-peers
+	"$(AS_ROOT)" tests/install-debian.sh "$(abspath $(TARGET_DIR))"
 	tests/run.sh long
 
 test-crashes: test-images test-peers

@@ -75,7 +75,7 @@ firecracker)
     use_firecracker
     # These need the checkout, its tools or rsyslog, which the lab VM does not have.
     run test --workspace --test product -- --skip browser:: --skip bundle:: --skip sign_in:: --skip rsyslog \
-        --skip connectors::gitea:: --skip mcp:: --skip sdk:: "$@"
+        --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: "$@"
     ;;
 bench | bench-firecracker)
     if [[ $mode == bench-firecracker ]] || has_kvm; then

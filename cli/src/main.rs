@@ -55,7 +55,7 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Collect what support needs into one file, with no secret and nothing of a tenant
     SupportBundle(support::SupportBundle),
-    /// Carry disk images to an appliance that has no network
+    /// Build templates from images, or carry them to an appliance that has no network
     #[command(subcommand)]
     Template(template::Command),
     /// Build the guest kernel and the templates, if they are missing
@@ -131,7 +131,7 @@ impl Command {
             Self::Doctor(doctor) => return block_on(doctor.run(dir)),
             Self::Up(up) => block_on(up.run(dir)),
             Self::SupportBundle(bundle) => block_on(bundle.run(dir)),
-            Self::Template(command) => block_on(command.run(dir)),
+            Self::Template(command) => return block_on(command.run(dir)),
             Self::Prepare(guests) => block_on(images::prepare(&guests)),
             Self::Admin(command) => block_on(command.run(dir.path())),
             Self::Backup(command) => block_on(command.run(dir)),

@@ -6,6 +6,7 @@ use std::{
     fs::{self, File},
     os::unix::fs::{FileExt, symlink},
     path::{Path, PathBuf},
+    process::ExitCode,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +22,10 @@ use crate::{
     admin,
     config::read_small_file,
     data_dir::DataDir,
-    developer::output::{Column, Format},
+    developer::{
+        output::{Column, Format},
+        template as built,
+    },
     host::{require_room, require_root},
     images,
 };
@@ -35,13 +39,23 @@ const EXT4_MAGIC: (u64, [u8; 2]) = (1080, [0x53, 0xef]);
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Built(built::Command),
     /// Sign a disk image, and pack it for another appliance
     Export(Export),
     /// Verify a pack, and let every tenant create sandboxes from it
     Import(Import),
-    /// List the imported templates
+    /// List the imported templates, or with --all every one that your API key can use
     #[command(visible_alias = "list")]
-    Ls(Format),
+    Ls {
+        /// Built, built-in and imported ones; needs an API key in place of root
+        #[arg(long, short, conflicts_with = "system")]
+        all: bool,
+        #[command(flatten)]
+        whose: built::Whose,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Remove an imported template
     Rm { name: String },
 }
@@ -77,13 +91,18 @@ pub struct Import {
 }
 
 impl Command {
-    pub async fn run(self, dir: &DataDir) -> Result<()> {
+    pub async fn run(self, dir: &DataDir) -> Result<ExitCode> {
         match self {
+            Self::Built(command) => return command.run(dir.path()).await,
             Self::Export(export) => export.run(),
             Self::Import(import) => import.run(dir).await,
-            Self::Ls(format) => list(dir, format),
+            Self::Ls { all, whose, format } if all || whose.system => {
+                whose.list(dir.path(), format).await
+            }
+            Self::Ls { format, .. } => list(dir, format),
             Self::Rm { name } => remove(dir, name).await,
-        }
+        }?;
+        Ok(ExitCode::SUCCESS)
     }
 }
 
@@ -206,7 +225,9 @@ fn list(dir: &DataDir, format: Format) -> Result<()> {
         ("MIB", "/size_mib"),
         ("SIGNER", "/signer"),
     ];
-    let _lock = lock(dir)?;
+    let _lock = lock(dir).context(
+        "cannot list the imported templates (for all that an API key can use, add --all)",
+    )?;
     let mut templates = Vec::new();
     for entry in fs::read_dir(dir.templates())? {
         templates.push(describe(&Manifest::of_unpacked(&entry?.path())?)?);
@@ -217,8 +238,13 @@ fn list(dir: &DataDir, format: Format) -> Result<()> {
 
 async fn remove(dir: &DataDir, name: String) -> Result<()> {
     check_name(&name)?;
-    let (templates, home) = (lock(dir)?, dir.templates().join(&name));
-    ensure!(home.exists(), "no template {name} has been imported");
+    let templates = lock(dir)
+        .context("cannot remove an imported template (for a built one, use `template delete`)")?;
+    let home = dir.templates().join(&name);
+    ensure!(
+        home.exists(),
+        "no template {name} has been imported; `bulkhead template delete` removes a built one"
+    );
     record(dir, &HostAct::RemoveTemplate { name }).await?;
     fs::rename(home, dir.templates().join(PARTIAL))?;
     templates.sync_all()?;

@@ -207,6 +207,43 @@ test("names, metadata and command lines stay text", async () => {
   }
 });
 
+test("an admin builds a template, reads its log and tags it", async () => {
+  const outcome = (page) => reloadUntil(page, page.url(), (shown) => !shown.includes("Stop build"));
+  await admin.goto("/templates");
+  await press(admin, "Build from an image");
+  await fill(admin, { name: "tools", run: `cd /\ncat <<'END'\n${HOSTILE}\nEND` });
+  await press(admin, "Build", "Stop reloading");
+  await inspect(admin, "building");
+  await outcome(admin);
+  await shows(admin, "Ready", `1  ${HOSTILE}`);
+  await inspect(admin, "built");
+  await press(admin, "tools", "Set a tag");
+  await fill(admin, { tag: "stable" });
+  await press(admin, "Set tag");
+  await shows(admin, "The tag is set", "stable");
+
+  await admin.goto("/templates/upload");
+  await fill(admin, { name: "tools" });
+  await press(admin, "Build");
+  assert.match(await admin.innerText("#archive-help .error"), /Choose a file/);
+  await admin.setInputFiles("[name=archive]", { name: "a.tar", mimeType: "text/plain", buffer: Buffer.alloc(9 << 20, "x") });
+  await press(admin, "Build");
+  await outcome(admin);
+  await shows(admin, "It failed at step base", "not a tar file");
+  await inspect(admin, "build-failed");
+
+  await operator.goto("/operator/templates");
+  await press(operator, "Build from an image");
+  await fill(operator, { name: "shared", image: "registry.test/shared" });
+  await press(operator, "Build");
+  await outcome(operator);
+  await shows(operator, "allow registry.test:443");
+  await press(operator, "shared", "Delete");
+  await fill(operator, { confirm: "shared" });
+  await press(operator, "Delete template");
+  await shows(operator, "The template is deleted", "No templates built yet");
+});
+
 test("an admin allows what a sandbox was denied, and is told which rule decides", async () => {
   const explain = async (url, ...wanted) => {
     await fill(admin, { url });
@@ -409,12 +446,12 @@ test("the operator bounds what tenants may allow, and sets a resolver, a proxy a
 
 test("every page of the admin is sound", async () => {
   const filled = ["/", "/sandboxes", "/volumes", "/apps", "/encryption", "/admin-keys", "/audit", "/members", "/sso"];
-  filled.push("/network", "/connectors");
+  filled.push("/network", "/connectors", "/templates");
   assert.ok((await tour(admin, "admin", filled)).includes("/sandboxes/id/snapshots/id/rollback"));
 });
 
 test("every page of the operator is sound", async () => {
-  assert.ok((await tour(operator, "operator", ["/", "/audit"])).includes("/operator/nodes/id/suspend"));
+  assert.ok((await tour(operator, "operator", ["/", "/audit", "/templates", "/templates/new"])).includes("/operator/nodes/id/suspend"));
 });
 
 test("the manual's links and images work", async () => {

@@ -20,7 +20,10 @@ async fn python_runs_commands_and_moves_files_and_each_is_audited() {
 
     let admin = appliance.admin_of("default").await;
     let events = app.list("/v1/events").await;
-    let path = format!("/v1/admin/audit?object={}", events[0]["sandbox"].as_str().unwrap());
+    let path = format!(
+        "/v1/admin/audit?object={}",
+        events[0]["sandbox"].as_str().unwrap()
+    );
     let entries = admin.list(&path).await;
     for action in ["command.start", "command.signal", "file.write", "file.read"] {
         let mut found = entries.iter().filter(|entry| entry["action"] == action);
@@ -41,20 +44,26 @@ async fn python_manages_sandboxes_volumes_and_rules() {
 #[tokio::test]
 async fn asynchronous_python_streams() {
     let app = shared::app().await;
-    Sdk(shared::appliance(), &app).test("test_async.py", &[]).await;
+    Sdk(shared::appliance(), &app)
+        .test("test_async.py", &[])
+        .await;
 }
 
 #[tokio::test]
 async fn javascript_does_the_same() {
     let app = shared::app().await;
-    Sdk(shared::appliance(), &app).test("e2b.test.mjs", &[]).await;
+    Sdk(shared::appliance(), &app)
+        .test("e2b.test.mjs", &[])
+        .await;
 }
 
 #[tokio::test]
 async fn the_quick_starts_run_from_their_own_lines() {
     let block = |language: &str| {
         let mut blocks = QUICK_START.rsplit("```");
-        blocks.find_map(|block| block.strip_prefix(language)).unwrap()
+        blocks
+            .find_map(|block| block.strip_prefix(language))
+            .unwrap()
     };
     let (appliance, app) = (shared::appliance(), shared::app().await);
     let sdk = Sdk(appliance, &app);
@@ -88,7 +97,11 @@ async fn a_token_opens_one_sandbox_for_as_long_as_its_key_lasts() {
         Reply::of(request).await.status
     };
     assert_eq!(list_commands(&own["envdAccessToken"]).await, 200);
-    for wrong in [&other["envdAccessToken"], &own["trafficAccessToken"], &json!("")] {
+    for wrong in [
+        &other["envdAccessToken"],
+        &own["trafficAccessToken"],
+        &json!(""),
+    ] {
         assert_eq!(list_commands(wrong).await, 401);
     }
 
@@ -109,16 +122,41 @@ async fn a_token_opens_one_sandbox_for_as_long_as_its_key_lasts() {
         assert_eq!(Reply::of(request.json(&body)).await.expect(404), unknown);
     }
 
-    let key = own["envdAccessToken"].as_str().unwrap().split('_').next().unwrap();
-    let keys = appliance.admin_json(&["api-key", "ls", "--tenant", "default"]).await;
-    let name = &keys.as_array().unwrap().iter().find(|it| it["id"] == key).unwrap()["app"];
-    let second = ["api-key", "create", "--tenant", "default", "--app", name.as_str().unwrap()];
+    let key = own["envdAccessToken"]
+        .as_str()
+        .unwrap()
+        .split('_')
+        .next()
+        .unwrap();
+    let keys = appliance
+        .admin_json(&["api-key", "ls", "--tenant", "default"])
+        .await;
+    let name = &keys
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["id"] == key)
+        .unwrap()["app"];
+    let second = [
+        "api-key",
+        "create",
+        "--tenant",
+        "default",
+        "--app",
+        name.as_str().unwrap(),
+    ];
     let second = appliance.app_with_key(appliance.admin(&second).await);
-    let connect = control(&second, Method::POST, &format!("/v2/sandboxes/{id}/connect"));
+    let connect = control(
+        &second,
+        Method::POST,
+        &format!("/v2/sandboxes/{id}/connect"),
+    );
     let token = Reply::of(connect).await.expect(200)["envdAccessToken"].take();
     assert_eq!(list_commands(&token).await, 200);
     let key = token.as_str().unwrap().split('_').next().unwrap();
-    appliance.admin(&["api-key", "revoke", "--tenant", "default", key]).await;
+    appliance
+        .admin(&["api-key", "revoke", "--tenant", "default", key])
+        .await;
     assert_eq!(list_commands(&token).await, 401);
     assert_eq!(list_commands(&own["envdAccessToken"]).await, 200);
 }

@@ -18,6 +18,7 @@ mod e2b_sdk;
 mod events;
 mod files;
 mod guest;
+mod images;
 mod interpreter;
 mod isolation;
 mod keys;

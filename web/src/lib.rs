@@ -13,6 +13,7 @@ mod home;
 mod manual;
 mod operator;
 mod people;
+mod templates;
 mod tenant;
 mod ui;
 mod visitor;
@@ -25,6 +26,7 @@ pub fn router(app: &App) -> Router<App> {
     let pages = home::routes()
         .merge(operator::routes())
         .merge(tenant::routes())
+        .merge(templates::routes())
         .merge(connectors::routes())
         .merge(audit::routes())
         .merge(admin_keys::routes())

@@ -159,15 +159,7 @@ impl Client {
         path: &str,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
-        // A socket's path has room for 107 bytes, which a data directory's may exceed.
-        let dir = File::open(self.data_dir.join("server")).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => anyhow!("this command needs root: use sudo"),
-            _ => self.not_running(),
-        })?;
-        let http = reqwest::Client::builder()
-            .unix_socket(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()))
-            .tls_certs_only([])
-            .build()?;
+        let (http, _dir) = self.socket()?;
         let request = fill(http.request(method, format!("http://admin{path}")));
         let response = match request.send().await {
             Ok(response) => response,
@@ -178,6 +170,20 @@ impl Client {
             return Ok(response);
         }
         bail!(response.json::<Problem>().await.context(UNREADABLE)?.detail)
+    }
+
+    /// The client works for as long as the directory stays open.
+    pub fn socket(&self) -> Result<(reqwest::Client, File)> {
+        // A socket's path has room for 107 bytes, which a data directory's may exceed.
+        let dir = File::open(self.data_dir.join("server")).map_err(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied => anyhow!("this command needs root: use sudo"),
+            _ => self.not_running(),
+        })?;
+        let http = reqwest::Client::builder()
+            .unix_socket(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()))
+            .tls_certs_only([])
+            .build()?;
+        Ok((http, dir))
     }
 
     fn not_running(&self) -> anyhow::Error {

@@ -1,6 +1,6 @@
 //! Calls to the public API.
 
-use std::{env, fmt, fs};
+use std::{env, fmt, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use bulkhead_net::Identity;
@@ -18,6 +18,8 @@ pub struct Client {
     url: Url,
     key: SecretString,
     ca: String,
+    /// For root: the directory of the admin socket.
+    socket_dir: Option<fs::File>,
 }
 
 impl Client {
@@ -38,6 +40,19 @@ impl Client {
                 .build()?,
             key,
             ca: ca.to_owned(),
+            socket_dir: None,
+        })
+    }
+
+    /// For the routes of `/v1/admin` that the admin socket has too.
+    pub(super) fn as_root(data_dir: &Path) -> Result<Self> {
+        let (http, dir) = crate::admin::Client::new(data_dir).socket()?;
+        Ok(Self {
+            http,
+            url: "http://admin/".parse()?,
+            key: SecretString::default(),
+            ca: String::new(),
+            socket_dir: Some(dir),
         })
     }
 
@@ -48,6 +63,7 @@ impl Client {
             url: self.url.clone(),
             key: self.key.clone(),
             ca: self.ca.clone(),
+            socket_dir: None,
         })
     }
 
@@ -109,7 +125,8 @@ impl Client {
     pub(super) fn call(&self, method: Method, segments: &[&str]) -> Call {
         let mut url = self.url.clone();
         if let Ok(mut path) = url.path_segments_mut() {
-            path.clear().push("v1").extend(segments);
+            let admin = self.socket_dir.as_ref().map(|_| "admin");
+            path.clear().push("v1").extend(admin).extend(segments);
         }
         Call(
             self.http
@@ -148,8 +165,14 @@ impl Call {
 
     /// Fails with a [`Problem`] if the server refuses.
     pub async fn send(self) -> Result<Response> {
-        let response = self.0.send().await.map_err(reqwest::Error::without_url);
-        let response = response.context("cannot reach the appliance at BULKHEAD_URL")?;
+        let response = self.0.send().await;
+        let url = response.as_ref().err().and_then(reqwest::Error::url);
+        let unreachable = match url.is_some_and(|url| url.scheme() == "http") {
+            true => "cannot reach the appliance on this host",
+            false => "cannot reach the appliance at BULKHEAD_URL",
+        };
+        let response = response.map_err(reqwest::Error::without_url);
+        let response = response.context(unreachable)?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);

@@ -10,6 +10,7 @@ mod lineage;
 pub mod output;
 mod sandbox;
 mod snapshot;
+pub mod template;
 mod terminal;
 mod volume;
 

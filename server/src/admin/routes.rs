@@ -50,7 +50,8 @@ pub(crate) fn router(app: &App) -> Router {
         .route("/audit", get(list_audit))
         .route("/audit/verify", post(verify_audit))
         .route("/audit/acts", post(super::host_act::record))
-        .route("/backup", post(back_up));
+        .route("/backup", post(back_up))
+        .merge(api::system_templates());
     api::finish(app, router)
 }
 

@@ -23,14 +23,14 @@ mod volumes;
 use std::sync::Arc;
 
 use axum::{
-    Router,
+    Extension, Router,
     middleware::from_fn_with_state,
     routing::{any, get},
 };
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 
-use crate::{App, Code, Error, observe, trial};
+use crate::{Actor, App, Code, Error, audit::Chain, observe, trial};
 
 /// Every route that needs an API key.
 fn routes() -> OpenApiRouter<App> {
@@ -65,6 +65,12 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(open)
         .route("/openapi.json", get(describe));
     finish(app, router)
+}
+
+/// For root on the admin socket, who builds system-wide templates as an operator does.
+pub(crate) fn system_templates() -> Router<App> {
+    let root = admin::gate::Owner(Actor::Operator, Chain::Operator);
+    Router::from(templates::routes()).layer(Extension(root))
 }
 
 /// The API, and the portal for the paths that it leaves.

@@ -16,6 +16,7 @@ mod registry;
 use std::{io, sync::Arc};
 
 use async_trait::async_trait;
+use bulkhead_net::HttpClient;
 use bulkhead_protocol::TenantId;
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -28,7 +29,10 @@ use self::{
     blocking::Reader, compression::decompress, config::Document, digest::Checked,
     registry::Registry,
 };
-use crate::{App, Code, Error, Result};
+use crate::{
+    App, Code, Error, Result,
+    network::{pulls, site},
+};
 
 const MAX_LAYERS: usize = 256;
 /// Of a layer or an archive, compressed or not.
@@ -71,17 +75,27 @@ impl std::fmt::Debug for Image {
 }
 
 impl Image {
-    /// Reads the manifest and the configuration. Without a tenant, no network rules apply.
+    /// Reads the manifest and the configuration, under the tenant's network rules.
     pub async fn pull(
         app: &App,
-        tenant: Option<TenantId>,
+        tenant: TenantId,
         reference: &Reference,
         credentials: Option<Credentials>,
     ) -> Result<Self> {
-        let pull = async {
-            let registry = Registry::open(app, tenant, reference, credentials).await?;
-            Self::from_registry(registry, reference).await
-        };
+        let mirror = site::load(app).await?.image_mirror.map(|mirror| mirror.url);
+        let client = pulls::client(app, tenant).await?;
+        Self::pull_through(client, mirror.as_deref(), reference, credentials).await
+    }
+
+    /// `mirror` is the URL of what stands in for Docker Hub.
+    pub async fn pull_through(
+        client: HttpClient,
+        mirror: Option<&str>,
+        reference: &Reference,
+        credentials: Option<Credentials>,
+    ) -> Result<Self> {
+        let registry = Registry::new(client, mirror, reference, credentials)?;
+        let pull = Self::from_registry(registry, reference);
         Box::pin(pull).await.map_err(|mut error| {
             error.detail = format!("cannot pull {reference}: {}", error.detail).into();
             error

@@ -4,7 +4,6 @@ use std::{sync::Mutex, time::Duration};
 
 use async_trait::async_trait;
 use bulkhead_net::{HttpClient, HttpError, Response};
-use bulkhead_protocol::TenantId;
 use futures::{StreamExt, stream};
 use reqwest::{
     StatusCode, Url,
@@ -17,11 +16,7 @@ use super::{
     Chunks, Credentials, Digest, Layer, MAX_DOCUMENT_BYTES, Reference, Source, login::Challenge,
     manifest::MEDIA_TYPES,
 };
-use crate::{
-    App, Error, Result,
-    app::locked,
-    network::{pulls, site},
-};
+use crate::{Error, Result, app::locked};
 
 const DOCKER_HUB: &str = "https://registry-1.docker.io/";
 const MAX_REDIRECTS: usize = 5;
@@ -38,16 +33,15 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub async fn open(
-        app: &App,
-        tenant: Option<TenantId>,
+    pub fn new(
+        client: HttpClient,
+        mirror: Option<&str>,
         reference: &Reference,
         credentials: Option<Credentials>,
     ) -> Result<Self> {
-        let mirror = site::load(app).await?.image_mirror.map(|mirror| mirror.url);
-        let (origin, repository) = locate(reference, mirror.as_deref(), credentials.is_some())?;
+        let (origin, repository) = locate(reference, mirror, credentials.is_some())?;
         Ok(Self {
-            client: pulls::client(app, tenant).await?,
+            client,
             origin,
             repository,
             credentials,

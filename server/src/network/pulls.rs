@@ -11,10 +11,7 @@ use bulkhead_protocol::{
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use super::{
-    outbound::{self, Reach},
-    policy, site,
-};
+use super::{policy, site};
 use crate::{
     Actor, App, Error, Result,
     app::WeakApp,
@@ -22,15 +19,11 @@ use crate::{
     manage::trust,
 };
 
-/// Without a tenant, an operator or root chose the address.
-pub(crate) async fn client(app: &App, tenant: Option<TenantId>) -> Result<HttpClient> {
-    let guard = match tenant {
-        Some(tenant) => Arc::new(RulesGuard {
-            app: app.downgrade(),
-            tenant,
-        }),
-        None => outbound::guard(app, Reach::Anywhere),
-    };
+pub(crate) async fn client(app: &App, tenant: TenantId) -> Result<HttpClient> {
+    let guard = Arc::new(RulesGuard {
+        app: app.downgrade(),
+        tenant,
+    });
     let client = HttpClient::new(&trust::bundle(app).await?, guard);
     Ok(client.map_err(Error::internal)?.allow_plain_http())
 }

@@ -169,7 +169,7 @@ impl Job {
         let (app, tenant) = (&self.app, self.template.tenant_id);
         let image = match source {
             Source::Image(reference, credentials) => {
-                Image::pull(app, Some(tenant), &reference, credentials).await?
+                Image::pull(app, tenant, &reference, credentials).await?
             }
             Source::Archive(id) => {
                 Image::from_archive(Stored::open(app, tenant, id).await?).await?

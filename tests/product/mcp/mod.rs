@@ -57,6 +57,16 @@ async fn the_official_client_uses_every_tool_with_and_without_initialize() {
 }
 
 #[tokio::test]
+async fn run_code_keeps_its_state_and_returns_charts() {
+    python(
+        &shared::app().await,
+        include_str!("tools.py"),
+        &["interpreter"],
+    )
+    .await;
+}
+
+#[tokio::test]
 async fn hanging_up_kills_the_command_and_no_other_app_reaches_the_sandbox() {
     let sandbox = shared::app().await.create().await;
     let arguments = json!({ "sandbox_id": sandbox.id, "command": "sleep 999", "timeout_s": 3600 });

@@ -113,7 +113,22 @@ async def sandboxes():
         await call("delete_sandbox")
         assert await fail("list_files") == await fail("list_files", sandbox_id="../x")
         assert (await refused(new, "create_sandbox", template="nope")).startswith("unknown_template: ")
+        assert "base" in (await use(new, "list_templates"))["templates"]
+        assert "`code-interpreter-v1`" in await fail("run_code", sandbox_id=fork, code="1")
         print(sandbox)
+
+
+async def interpreter():
+    async with connect("auto", "2026-07-28") as client:
+        sandbox = (await use(client, "create_sandbox", template="code-interpreter-v1"))["sandbox_id"]
+        run = functools.partial(use, client, "run_code", sandbox_id=sandbox, timeout_s=280)
+        assert (await run(code="x = 6; print('set')"))["stdout"] == "set\n"
+        assert (await run(code="x * 7"))["result"] == "42"
+        assert (await run(code="1 / 0"))["error"].startswith("ZeroDivisionError: ")
+        assert (await run(code="print('x' * 99999)"))["truncated"]
+        chart = {"code": "import matplotlib.pyplot as plt; plt.plot([1, x]); plt.show()", "timeout_s": 280}
+        image = (await client.call_tool("run_code", {"sandbox_id": sandbox, **chart})).content[1]
+        assert image.mime_type == "image/png" and base64.b64decode(image.data, validate=True)[1:4] == b"PNG"
 
 
 asyncio.run(globals()[sys.argv[1]]())

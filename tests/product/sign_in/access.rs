@@ -150,6 +150,9 @@ impl Objects {
             .await;
         let app_id = text(&described.expect(200)["app_id"]);
         let key = first(api, &format!("/v1/admin/apps/{app_id}/keys")).await;
+        // The rules refuse its registry, so it fails before it needs a VM.
+        let build = json!({ "name": "tools", "image": "registry.test/tools" });
+        let build = app.post("/v1/templates", build).await.expect(202);
         Self(vec![
             (
                 "/snapshots/{snapshot}",
@@ -166,6 +169,8 @@ impl Objects {
             ("/connectors/{id}", FORGE.into()),
             ("/approvals/{id}", approval),
             ("/accounts/{id}", ACCOUNT.to_string()),
+            ("/templates/{id}", text(&build["template_id"])),
+            ("/builds/{build}", text(&build["id"])),
             ("/connect/{app}", app_id),
             ("/{connector}", FORGE.into()),
             ("/{user}", realm.member_id("mia").await),
@@ -289,7 +294,7 @@ async fn every_route_allows_exactly_whom_it_should() {
                 };
                 let page = expect(('x', &outsider), &method, &path, "same-origin", expected).await;
                 let html = page.reply.text();
-                let own = objects.0[..12]
+                let own = objects.0[..14]
                     .iter()
                     .map(|(_, id)| id)
                     .chain([&realm.name, &realm.id]);

@@ -1,7 +1,11 @@
-//! Nodes and templates.
+//! Nodes.
 
 use askama::Template;
-use axum::{Router, response::Response, routing::get};
+use axum::{
+    Router,
+    response::{Redirect, Response},
+    routing::get,
+};
 use bulkhead_protocol::{NodeId, node::VmmKind};
 use bulkhead_server::{
     App, Error, Result,
@@ -37,13 +41,6 @@ impl Nodes {
     }
 }
 
-#[derive(Template)]
-#[template(path = "operator/templates.html")]
-struct Templates {
-    templates: Vec<fleet::Template>,
-    outdated: Vec<fleet::Outdated>,
-}
-
 impl Status for NodeState {
     fn badge(&self) -> Badge {
         match self {
@@ -60,16 +57,8 @@ async fn nodes(cx: Context) -> Result<Response> {
     page("Nodes", &Nodes { nodes })
 }
 
-async fn templates(cx: Context) -> Result<Response> {
-    let templates = fleet::templates(&cx.app, cx.actor()).await?;
-    let outdated = fleet::outdated(&cx.app, cx.actor()).await?;
-    page(
-        "Templates",
-        &Templates {
-            templates,
-            outdated,
-        },
-    )
+async fn templates(cx: Context) -> Result<Redirect> {
+    cx.operate().map(|()| Redirect::to(crate::templates::LIST))
 }
 
 async fn suspend(cx: Context, Id(id): Id<NodeId>, input: Input) -> Result<Response> {

@@ -35,6 +35,7 @@ enum Kind {
     Password,
     Lines,
     File,
+    Upload,
     Select,
     Radios,
     Checkboxes,
@@ -152,7 +153,8 @@ impl Form {
     }
 
     fn has_files(&self) -> bool {
-        self.fields.iter().any(|field| field.kind == Kind::File)
+        let is_file = |field: &Field| matches!(field.kind, Kind::File | Kind::Upload);
+        self.fields.iter().any(is_file)
     }
 }
 
@@ -209,6 +211,11 @@ impl Field {
     /// Can be pasted, or chosen as a file.
     pub fn file(name: &'static str, label: &str) -> Self {
         Self::new(Kind::File, name, label)
+    }
+
+    /// A file of any size, for [`Input::before_upload`]. It must be the last field.
+    pub fn upload(name: &'static str, label: &str) -> Self {
+        Self::new(Kind::Upload, name, label)
     }
 
     pub fn pem(name: &'static str, label: &str) -> Self {

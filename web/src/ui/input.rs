@@ -1,6 +1,12 @@
 //! What a browser sent: a posted form, with or without files, or else the query.
 
-use std::str::FromStr;
+use std::{
+    str::FromStr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use axum::{
     body::{Body, Bytes, to_bytes},
@@ -8,11 +14,14 @@ use axum::{
     http::{Method, header},
 };
 use bulkhead_server::{Code, Error, Result};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use secrecy::SecretString;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 const MIB: usize = 1024 * 1024;
 const MAX_BODY_BYTES: usize = 4 * MIB;
+
+type Upload = BoxStream<'static, Result<Bytes>>;
 
 #[derive(Default)]
 pub struct Input {
@@ -126,12 +135,49 @@ impl Input {
         let boundary = kind.and_then(|kind| multer::parse_boundary(kind.to_str().ok()?).ok());
         let mut input = match boundary {
             None => Self::of_query(&body),
-            Some(boundary) => Self::of_multipart(body, boundary)
-                .await
-                .map_err(|_| Error::invalid("the form arrived damaged; send it again"))?,
+            Some(boundary) => Self::of_multipart(body, boundary).await.map_err(damaged)?,
         };
         input.posted = true;
         Ok(input)
+    }
+
+    /// The fields before the file `name`, and that file as it arrives, if one was chosen.
+    pub async fn before_upload(name: &str, request: Request) -> Result<(Self, Option<Upload>)> {
+        let kind = request.headers().get(header::CONTENT_TYPE);
+        let boundary = kind.and_then(|kind| multer::parse_boundary(kind.to_str().ok()?).ok());
+        let Some(boundary) = boundary.filter(|_| request.method() == Method::POST) else {
+            return Ok((Self::up_to(MAX_BODY_BYTES, request).await?, None));
+        };
+        // The parser holds whatever it has not passed on yet, and reads as far as it can.
+        let held = Arc::new(AtomicUsize::new(0));
+        let counted = held.clone();
+        let body = request.into_body().into_data_stream().then(move |chunk| {
+            let bytes = chunk.as_ref().map_or(0, Bytes::len);
+            let fits = counted.fetch_add(bytes, Relaxed) <= MAX_BODY_BYTES;
+            async move {
+                tokio::task::yield_now().await;
+                chunk
+                    .ok()
+                    .filter(|_| fits)
+                    .ok_or("it broke off, or is too large")
+            }
+        });
+        let mut parts = multer::Multipart::new(body, boundary);
+        let mut input = Self {
+            posted: true,
+            ..Self::default()
+        };
+        while let Some(part) = parts.next_field().await.map_err(damaged)? {
+            let field = part.name().unwrap_or_default().to_owned();
+            if field == name && part.file_name().is_some_and(|file| !file.is_empty()) {
+                let file = part.inspect_ok(move |_| held.store(0, Relaxed));
+                return Ok((input, Some(file.map_err(damaged).boxed())));
+            }
+            input
+                .pairs
+                .push((field, part.bytes().await.map_err(damaged)?));
+        }
+        Ok((input, None))
     }
 }
 
@@ -141,6 +187,10 @@ impl<S: Send + Sync> FromRequest<S> for Input {
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         Self::up_to(MAX_BODY_BYTES, request).await
     }
+}
+
+fn damaged(_: multer::Error) -> Error {
+    Error::invalid("the form arrived damaged; send it again")
 }
 
 fn missing(name: &'static str) -> Error {

@@ -24,7 +24,7 @@ const OPERATOR_TABS: &[Tab] = &[
     ("/", "Overview", "overview"),
     ("/operator/tenants", "Tenants", "tenant"),
     ("/operator/nodes", "Nodes", "node"),
-    ("/operator/templates", "Templates", "template"),
+    ("/templates", "Templates", "template"),
     ("/operator/network", "Network", "network"),
     ("/operator/certificates", "Certificates", "certificate"),
     ("/members", "Operators", "people"),
@@ -36,6 +36,7 @@ const OPERATOR_TABS: &[Tab] = &[
 const TENANT_TABS: &[Tab] = &[
     ("/", "Overview", "overview"),
     ("/sandboxes", "Sandboxes", "sandbox"),
+    ("/templates", "Templates", "template"),
     ("/volumes", "Volumes", "volume"),
     ("/apps", "Apps", "app"),
     ("/network", "Network", "network"),

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::{Context, DONE, Done, Effect, Id, Tool, excerpt::Excerpt};
+use super::{
+    Context, DEFAULT_TIMEOUT_S, DONE, Done, Effect, Id, MAX_TIMEOUT_S, Tool, excerpt::Excerpt,
+};
 use crate::{
     Error, Result,
     api::extract::deserialize,
@@ -15,9 +17,6 @@ use crate::{
     guest::Wire,
     sandboxes::within,
 };
-
-const DEFAULT_TIMEOUT_S: u32 = 60;
-const MAX_TIMEOUT_S: u32 = 3600;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Outcome {

@@ -8,7 +8,7 @@ use futures::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Context, Effect, Id, Picture, Tool, excerpt::whole_characters};
+use super::{Context, Effect, Id, MAX_PICTURE_BYTES, Picture, Tool, excerpt::whole_characters};
 use crate::{
     Error, Result,
     files::{Location, Target},
@@ -18,8 +18,6 @@ use crate::{
 
 const DEFAULT_READ_BYTES: u32 = 64 * 1024;
 const MAX_READ_BYTES: u32 = 1024 * 1024;
-/// What models' APIs take, once it is base64.
-const MAX_PICTURE_BYTES: u64 = 3 * 1024 * 1024;
 const PAGE_SIZE: u32 = 200;
 
 fn target(cx: Context, sandbox: &Id, path: String, user: Option<String>) -> Result<Target> {

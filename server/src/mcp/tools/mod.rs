@@ -1,9 +1,11 @@
 //! The tools. Each is the type of its arguments, and its doc comments are what a model reads.
 
+mod code;
 mod commands;
 mod excerpt;
 mod files;
 mod sandboxes;
+mod templates;
 
 use std::sync::LazyLock;
 
@@ -14,6 +16,12 @@ use serde_json::{Value, json};
 use utoipa::{PartialSchema, ToSchema};
 
 use crate::{App, Caller, Error, Result, api::extract::deserialize};
+
+const DEFAULT_TIMEOUT_S: u32 = 60;
+const MAX_TIMEOUT_S: u32 = 3600;
+/// What models' APIs take, once it is base64.
+const MAX_PICTURE_BYTES: u64 = 3 * 1024 * 1024;
+const PAGE_SIZE: u32 = 50;
 
 static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     vec![
@@ -26,9 +34,11 @@ static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         Entry::of::<commands::Run>(),
         Entry::of::<commands::Look>(),
         Entry::of::<commands::Kill>(),
+        Entry::of::<code::Run>(),
         Entry::of::<files::Read>(),
         Entry::of::<files::Write>(),
         Entry::of::<files::List>(),
+        Entry::of::<templates::List>(),
     ]
 });
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use time::OffsetDateTime;
 use utoipa::ToSchema;
 
-use super::{Context, DONE, Done, Effect, Id, Tool};
+use super::{Context, DONE, Done, Effect, Id, PAGE_SIZE, Tool};
 use crate::{
     Result,
     api::extract::deserialize,
@@ -15,8 +15,6 @@ use crate::{
     paging::PageQuery,
     sandboxes::{self, Sandbox, State},
 };
-
-const PAGE_SIZE: u32 = 50;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Described {

@@ -14,7 +14,7 @@ use axum::{
 use tokio::net::TcpListener;
 
 use super::*;
-use crate::{images::Credentials, tests::Server};
+use crate::{images::Credentials, network::outbound, tests::Server};
 
 #[derive(Default)]
 struct Books {
@@ -100,7 +100,18 @@ impl Registry {
 }
 
 async fn pull(server: &Server, name: &str) -> Result<Image> {
-    Image::pull(&server.app, None, &name.parse()?, None).await
+    pull_as(server, name, None).await
+}
+
+/// No tenant's rule can allow loopback.
+async fn pull_as(server: &Server, name: &str, login: Option<Credentials>) -> Result<Image> {
+    let (operator, site) = (
+        server.admin_key("", "operator").await,
+        json!({ "services": ["127.0.0.1"] }),
+    );
+    server.manage(&operator, "PUT /site", site).await.ok();
+    let client = outbound::client(&server.app, None).await?;
+    Image::pull_through(client, None, &name.parse()?, login).await
 }
 
 #[tokio::test]
@@ -190,12 +201,12 @@ async fn what_cannot_be_pulled_says_why() {
         "more than 5 times",
     )
     .await;
-    let name = format!("{}/team/app", registry.url).parse().unwrap();
+    let name = format!("{}/team/app", registry.url);
     let login = Credentials {
         username: "me".into(),
         password: "hunter2".into(),
     };
-    let in_clear = Image::pull(&server.app, None, &name, Some(login)).await;
+    let in_clear = pull_as(&server, &name, Some(login)).await;
     assert_fails(in_clear, "never sent over plain HTTP").await;
 }
 
@@ -206,11 +217,7 @@ async fn a_tenants_pull_needs_a_rule_and_its_refusal_is_audited() {
     let name = format!("{}/team/app", registry.url).parse().unwrap();
     let target = registry.url.replace("http://", "");
     let advice = format!("ask the tenant's admin to allow {target} under Network");
-    assert_fails(
-        Image::pull(&server.app, Some(tenant), &name, None).await,
-        &advice,
-    )
-    .await;
+    assert_fails(Image::pull(&server.app, tenant, &name, None).await, &advice).await;
     assert_eq!(registry.books.lock().unwrap().requests, 0);
     let mut log = server.audit_log("tenant=acme").await;
     log.retain(|entry| entry["action"] == "image_pull.deny");
