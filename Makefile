@@ -7,13 +7,14 @@ ARGS ?=
 FILTER ?=
 # The program that `make bundle` and `make deb` pack, in place of a release build.
 BINARY ?=
+# A checkout of e2b-dev/E2B, for `make test-e2b`.
+E2B ?=
 
 BUILD_PACKAGES := build-essential libclang-dev libcryptsetup-dev pkg-config
 RUN_PACKAGES := age btrfs-progs ca-certificates curl debian-archive-keyring e2fsprogs fuse3 jq kmod mmdebstrap \
 	nftables postgresql qemu-system-x86 xz-utils zstd
-TEST_PACKAGES := busybox-static docker-registry skopeo umoci \
-	chromium-headless-shell cryptsetup-bin flake8 iproute2 mypy opensc openssl procps python3 \
-	python3-venv rsyslog-openssl shellcheck softhsm2
+TEST_PACKAGES := busybox-static chromium-headless-shell cryptsetup-bin docker-registry flake8 iproute2 mypy opensc \
+	openssl procps python3 python3-venv rsyslog-openssl shellcheck skopeo softhsm2 umoci
 
 # Where rustup and Debian put programs that may not be on PATH.
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
@@ -21,7 +22,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET_DIR)/release/bulkhead
 AS_ROOT := $(CURDIR)/packaging/as-root.sh
 
-.PHONY: run install bundle deb test test-long test-crashes test-lab test-bundle bench bench-lab lint release debug
+.PHONY: run install bundle deb test test-long test-crashes test-lab test-e2b test-bundle bench bench-lab lint release debug
 .PHONY: toolchain test-packages test-peers test-images
 
 run: release
@@ -58,6 +59,10 @@ test-crashes: test-images test-peers
 
 test-lab: test-images test-peers
 	tests/run.sh firecracker $(FILTER)
+
+test-e2b: test-images
+	@packaging/install-packages.sh dnsmasq-base
+	"$(AS_ROOT)" tests/sdk/e2b-suite.sh "$(TARGET_DIR)/debug/bulkhead" "$(E2B)"
 
 test-bundle: debug
 	tests/bundle/run.sh "$(or $(BINARY),$(TARGET_DIR)/debug/bulkhead)"

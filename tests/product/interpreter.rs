@@ -1,6 +1,6 @@
-//! The code interpreter's template, without an SDK.
+//! The code interpreter's template.
 
-use bulkhead_tests::{Reply, Sandbox, eventually, shared};
+use bulkhead_tests::{Reply, Sandbox, Sdk, eventually, shared};
 use serde_json::{Value, json};
 
 /// The lines of the reply.
@@ -43,4 +43,16 @@ f\"{os.environ['N']} {m['random'].random()} {m['numpy.random'].rand()} {m['panda
         drawn.extend([words[1].to_owned(), words[2].to_owned()]);
     }
     assert_eq!(drawn.len(), 4);
+}
+
+mod sdk {
+    use super::*;
+
+    #[tokio::test]
+    async fn python_and_javascript_run_cells() {
+        let app = shared::app().await;
+        let sdk = Sdk(shared::appliance(), &app);
+        sdk.test("test_interpreter.py", &[]).await;
+        sdk.test("interpreter.test.mjs", &[]).await;
+    }
 }

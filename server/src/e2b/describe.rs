@@ -4,7 +4,7 @@ use bulkhead_protocol::guest::Usage;
 use serde_json::{Value, json};
 use time::{Duration, OffsetDateTime};
 
-use super::{network, wire::timestamp};
+use super::{AGENT_VERSION, network, wire::timestamp};
 use crate::{
     App, Caller, Result, guest, ports,
     sandboxes::{
@@ -14,8 +14,6 @@ use crate::{
     },
 };
 
-/// The version of E2B's agent whose features the server has. The SDKs hold back newer ones.
-const AGENT_VERSION: &str = "0.6.4";
 /// Without a domain the SDKs would name E2B's own. This one never resolves, and says why.
 const NO_DOMAIN: &str = "no-sandbox-domain.invalid";
 /// The SDKs need an end, also for a sandbox that has none.

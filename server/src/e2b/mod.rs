@@ -7,7 +7,7 @@ mod create;
 mod describe;
 mod network;
 mod sandboxes;
-pub mod snapshots;
+mod snapshots;
 mod templates;
 mod volume_files;
 mod volumes;
@@ -23,6 +23,8 @@ use tower::ServiceExt;
 use crate::{App, api, observe, ports::Addressed};
 
 pub const API_KEY: &str = "x-api-key";
+/// The version of E2B's agent whose features the server has. The SDKs hold back newer ones.
+const AGENT_VERSION: &str = "0.6.4";
 const DEFAULT_TIMEOUT_S: u32 = 300;
 /// What comes without an API key, or deserves an answer in E2B's form when that is forgotten.
 const OWN_PATHS: [&str; 3] = ["/v2/", "/v3/", "/volumecontent/"];

@@ -1,5 +1,7 @@
 //! The lifecycle. E2B's time-out is a [term](crate::sandboxes::term), and its pause sets one aside.
 
+use std::time::Duration;
+
 use axum::{
     Router,
     extract::State,
@@ -27,6 +29,9 @@ use crate::{
     sandboxes::{self, Metadata, Sandbox, Search, term, vitals},
 };
 
+/// The SDKs give up on a request after 60 s, and repeat one that is answered with a 503.
+const CREATE_PATIENCE: Duration = Duration::from_secs(50);
+
 pub(super) fn routes() -> Router<App> {
     Router::new()
         .route("/v2/sandboxes", post(create).get(list))
@@ -51,7 +56,8 @@ async fn create(
     Idempotent(request, idempotency): Idempotent<Create>,
 ) -> Created {
     let request = request.translate(&app, &caller).await?;
-    let sandbox = sandboxes::create(&app, &caller, request, idempotency).await?;
+    let sandbox =
+        sandboxes::create_within(CREATE_PATIENCE, &app, &caller, request, idempotency).await?;
     let opened = describe::opened(&app, &caller, &sandbox).await?;
     Ok((StatusCode::CREATED, Json(opened)))
 }

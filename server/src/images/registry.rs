@@ -123,7 +123,7 @@ impl Registry {
             404 if kind == "manifests" => format!("{host} has no such image or tag"),
             404 => format!("{host} lacks the image's part {name}"),
             429 => format!("{host} limits pulls, and the limit is reached; try again later"),
-            300..400 => format!("{host} redirects more than {MAX_REDIRECTS} times"),
+            300..=399 => format!("{host} redirects more than {MAX_REDIRECTS} times"),
             _ => format!("{host} answered {status}"),
         })
     }

@@ -71,6 +71,7 @@ impl<'a> Builder<'a> {
             path: ImageSettings::PATH.into(),
             user: Some("0".into()),
             operation: FileOperation::Read,
+            unchecked: false,
         };
         let mut channel = self.open(request).await?;
         let mut json = Vec::new();

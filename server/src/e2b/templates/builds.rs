@@ -12,11 +12,11 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{AGENT_VERSION, build_id, files, status, time, uuid};
+use super::{AGENT_VERSION, build_id, files, status, uuid};
 use crate::{
     App, Caller, Error, Result,
     api::extract::{Json, Path, Query},
-    e2b::wire::{Paged, Paging, unsupported},
+    e2b::wire::{Paged, Paging, timestamp, unsupported},
     templates::{Build, BuildFailure, Credentials, LogLine, NewBuild, Step, builds, logs, uploads},
 };
 
@@ -223,7 +223,7 @@ async fn report(
     let build = builds::get(&app, &actor, owner, &template, id).await?;
     let offset = offset.logs_offset.unwrap_or(0);
     let logs = logs::read(&app, &actor, owner, &template, id, offset, LINES_PER_STATUS).await?;
-    let entry = |it: LogLine| json!({ "timestamp": time(it.at), "level": "info", "message": it.text, "step": step(&it.step) });
+    let entry = |it: LogLine| json!({ "timestamp": timestamp(it.at), "level": "info", "message": it.text, "step": step(&it.step) });
     let mut reply = json!({
         "templateID": build.template_id,
         "buildID": uuid(id),
@@ -283,8 +283,8 @@ async fn list(
         let mut wire = json!({
             "buildID": uuid(build.id),
             "status": status(build.status),
-            "createdAt": time(build.created_at),
-            "updatedAt": time(build.finished_at.unwrap_or(build.created_at)),
+            "createdAt": timestamp(build.created_at),
+            "updatedAt": timestamp(build.finished_at.unwrap_or(build.created_at)),
             "cpuCount": build.vcpus.unwrap_or(0),
             "memoryMB": build.memory_mib.unwrap_or(0),
             "diskSizeMB": build.disk_mib.unwrap_or(0),
@@ -292,7 +292,7 @@ async fn list(
             "tags": tags_of(&build),
         });
         if let Some(at) = build.finished_at {
-            wire["finishedAt"] = time(at).into();
+            wire["finishedAt"] = timestamp(at).into();
         }
         wire
     })))

@@ -12,19 +12,20 @@ use axum::{
 use bulkhead_protocol::{BuildId, node::Size};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use time::{OffsetDateTime, format_description::well_known::Rfc3339};
+use time::OffsetDateTime;
 
 pub(super) use self::files::signed_routes;
-use super::wire::{Paged, Paging};
+use super::{
+    AGENT_VERSION,
+    snapshots::meant_by,
+    wire::{Paged, Paging, timestamp},
+};
 use crate::{
-    App, Caller, Code, Error, Result,
+    App, Caller, Error, Result,
     api::extract::{Json, Path, Query},
     snapshots,
     templates::{self, BuildStatus, DEFAULT_TAG, Reference, Template, TemplateKind, tags},
 };
-
-/// Clients choose their calls by it.
-const AGENT_VERSION: &str = "0.6.4";
 
 pub(super) fn routes() -> Router<App> {
     Router::new()
@@ -59,10 +60,6 @@ fn build_id(uuid: &str) -> Result<BuildId> {
         id.parse().ok()
     };
     id().ok_or_else(|| Error::not_found("build"))
-}
-
-fn time(at: OffsetDateTime) -> String {
-    at.format(&Rfc3339).unwrap_or_default()
 }
 
 fn status(status: BuildStatus) -> &'static str {
@@ -107,10 +104,10 @@ fn wire(template: Template) -> Value {
         "isDefault": is_shared,
         "aliases": [template.name],
         "names": [template.name],
-        "createdAt": time(created),
-        "updatedAt": time(newest.map_or(created, |it| it.created_at)),
+        "createdAt": timestamp(created),
+        "updatedAt": timestamp(newest.map_or(created, |it| it.created_at)),
         "createdBy": null,
-        "lastSpawnedAt": template.used_at.map(time),
+        "lastSpawnedAt": template.used_at.map(timestamp),
         "spawnCount": template.uses,
         "buildCount": template.builds,
         "envdVersion": AGENT_VERSION,
@@ -121,8 +118,8 @@ fn wire(template: Template) -> Value {
         wire["defaultBuild"] = json!({
             "buildID": uuid(default.build),
             "status": status(BuildStatus::Ready),
-            "createdAt": time(default.created_at),
-            "updatedAt": time(default.created_at),
+            "createdAt": timestamp(default.created_at),
+            "updatedAt": timestamp(default.created_at),
             "cpuCount": default.vcpus,
             "memoryMB": default.memory_mib,
             "diskSizeMB": default.disk_mib,
@@ -178,13 +175,11 @@ async fn remove(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    let name = untagged(&id);
-    if let Ok(snapshot) = name.parse() {
-        match snapshots::delete(&app, &caller, snapshot).await {
-            Err(error) if error.code == Code::NotFound => {}
-            deleted => return deleted.map(|()| StatusCode::NO_CONTENT),
-        }
+    if let Some(snapshot) = meant_by(&app, &caller, &id).await? {
+        snapshots::delete(&app, &caller, snapshot).await?;
+        return Ok(StatusCode::NO_CONTENT);
     }
+    let name = untagged(&id);
     if name != id && id != format!("{name}:{DEFAULT_TAG}") {
         find(&app, &caller, name).await?;
         let detail = "this would delete every tag: leave the tag out, or remove that tag alone";
@@ -245,7 +240,7 @@ async fn list_tags(
     Path(id): Path<String>,
 ) -> Result<Json<Vec<Value>>> {
     let tags = find(&app, &caller, &id).await?.tags.into_iter();
-    let wire = |it: templates::Tag| json!({ "tag": it.tag, "buildID": uuid(it.build), "createdAt": time(it.created_at) });
+    let wire = |it: templates::Tag| json!({ "tag": it.tag, "buildID": uuid(it.build), "createdAt": timestamp(it.created_at) });
     Ok(Json(tags.map(wire).collect()))
 }
 

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::{Context, Effect, Id, MAX_PICTURE_BYTES, Picture, Tool, excerpt::whole_characters};
 use crate::{
     Error, Result,
-    files::{Location, Target},
+    files::{Labels, Location, Target},
     paging::PageQuery,
     sandboxes::within,
 };
@@ -25,7 +25,11 @@ fn target(cx: Context, sandbox: &Id, path: String, user: Option<String>) -> Resu
         app: cx.app,
         caller: cx.caller,
         sandbox: sandbox.get()?,
-        location: Location { path, user },
+        location: Location {
+            path,
+            user,
+            unchecked: false,
+        },
     })
 }
 
@@ -175,7 +179,12 @@ impl Tool for Write {
         let file_bytes = bytes.len() as u64;
         let target = target(cx, &self.sandbox_id, self.path, self.user)?;
         target
-            .write(None, Some(file_bytes), stream::iter([Ok(bytes.into())]))
+            .write(
+                None,
+                Some(file_bytes),
+                Labels::new(),
+                stream::iter([Ok(bytes.into())]),
+            )
             .await?;
         Ok(Written { file_bytes })
     }
