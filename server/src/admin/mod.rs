@@ -124,6 +124,8 @@ pub enum NodeState {
     Silent,
     /// Its sandboxes may start elsewhere.
     Lost,
+    /// Its certificates are refused.
+    Revoked,
 }
 
 impl fmt::Display for NodeState {

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Actor::Operator,
-    App, Error, Result,
+    App, Result,
     api::{
         self,
         extract::{Json, Query},
@@ -161,9 +161,7 @@ async fn enrol_node(State(app): State<App>, Json(new): Json<NewNode>) -> Result<
 }
 
 async fn suspend_node(State(app): State<App>, Json(node): Json<Named>) -> Result<Json<u32>> {
-    let nodes = nodes::list(&mut *app.db.lookup().await?).await?;
-    let node = nodes.iter().find(|known| known.name == node.name);
-    let node = node.ok_or_else(|| Error::not_found("node"))?.id;
+    let node = nodes::named(&app, &node.name).await?;
     fleet::suspend_node(&app, &Operator, node).await.map(Json)
 }
 

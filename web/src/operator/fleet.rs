@@ -48,6 +48,7 @@ impl Status for NodeState {
             Self::Ready => Tone::Good.badge("Ready"),
             Self::Silent => Tone::Warning.badge("Silent"),
             Self::Lost => Tone::Bad.badge("Lost"),
+            Self::Revoked => Tone::Bad.badge("Revoked"),
         }
     }
 }

@@ -5,26 +5,22 @@
 //!                           ▲──────────── heartbeat ────┴──────────────────┘
 //! ```
 
+mod enrolment;
+
 use std::net::SocketAddr;
 
-use bulkhead_net::cluster;
 use bulkhead_protocol::{
     NodeId,
     node::{self, Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE},
     software::Versions,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use sqlx::{FromRow, PgConnection, types::Json};
 use time::OffsetDateTime;
 
-use crate::{
-    Actor, App, Code, Error, Result,
-    admin::NodeState,
-    audit::{self, Chain, Entry},
-    certificates::CLUSTER_LIFETIME,
-    lifecycle, names,
-};
+pub use self::enrolment::Enrolment;
+pub(crate) use self::enrolment::enrol;
+use crate::{App, Code, Error, Result, admin::NodeState, lifecycle};
 
 #[derive(Debug, Clone, FromRow)]
 pub struct Node {
@@ -34,6 +30,11 @@ pub struct Node {
     pub ready: bool,
     /// Its VMs are certainly frozen, so their sandboxes may start elsewhere.
     pub lost: bool,
+    /// No server hears or calls it, ever again.
+    pub revoked: bool,
+    pub certified_until: Option<OffsetDateTime>,
+    /// Why its last heartbeat was refused.
+    pub refusal: Option<String>,
     pub heartbeat_at: Option<OffsetDateTime>,
     /// `None` until its first heartbeat.
     #[sqlx(json(nullable))]
@@ -53,18 +54,11 @@ pub struct Report {
     pub versions: Versions,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Enrolment {
-    pub node: NodeId,
-    pub certificate: String,
-    /// The cluster's certificate authority.
-    pub ca: String,
-}
-
 impl Node {
     /// As a server that started at `start` sees it.
     pub(crate) fn state(&self, start: OffsetDateTime) -> NodeState {
         match self.heartbeat_at {
+            _ if self.revoked => NodeState::Revoked,
             None => NodeState::Enrolled,
             Some(_) if self.is_ready_since(start) => NodeState::Ready,
             Some(_) if self.lost => NodeState::Lost,
@@ -87,48 +81,24 @@ pub async fn get(connection: &mut PgConnection, id: NodeId) -> Result<Node> {
     node.ok_or_else(|| Error::not_found("node"))
 }
 
+/// A revoked node has given up its name.
+pub async fn named(app: &App, name: &str) -> Result<NodeId> {
+    let query = sqlx::query_scalar("SELECT id FROM nodes WHERE name = $1 AND revoked_at IS NULL");
+    let query = query.bind(name);
+    let node = query.fetch_optional(&mut *app.db.lookup().await?).await?;
+    node.ok_or_else(|| Error::not_found("node"))
+}
+
 /// Ages are the database's, so that servers need not agree on the time.
 async fn select(connection: &mut PgConnection, id: Option<NodeId>) -> Result<Vec<Node>> {
     let query = sqlx::query_as(
-        "SELECT id, name, heartbeat_at, report,
-                coalesce(heartbeat_at > now() - $2, false) AS ready,
+        "SELECT *, revoked_at IS NOT NULL AS revoked,
+                coalesce(heartbeat_at > now() - $2 AND revoked_at IS NULL, false) AS ready,
                 coalesce(heartbeat_at < now() - $3, false) AS lost
          FROM nodes WHERE $1::text IS NULL OR id = $1 ORDER BY name",
     );
     let query = query.bind(id).bind(RUN_LEASE).bind(NODE_LOST_AFTER);
     Ok(query.fetch_all(connection).await?)
-}
-
-/// Certifies a node's key. A name that is enrolled already keeps its id.
-pub(crate) async fn enrol(
-    app: &App,
-    actor: &Actor,
-    name: &str,
-    signing_request: &str,
-) -> Result<Enrolment> {
-    names::check("node", name)?;
-    let mut tx = app.db.system().await?;
-    let node = sqlx::query_scalar(
-        "INSERT INTO nodes (id, name) VALUES ($1, $2)
-         ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id",
-    )
-    .bind(NodeId::random())
-    .bind(name)
-    .fetch_one(&mut *tx)
-    .await?;
-    let authority = &app.authorities.cluster;
-    let (subject, now) = (cluster::node_name(node), OffsetDateTime::now_utc());
-    let certificate = authority
-        .sign(signing_request, subject, now, CLUSTER_LIFETIME)
-        .map_err(|error| Error::invalid(error.to_string()))?;
-    let entry = Entry::new("node.enrol", node).detail(json!({ "name": name }));
-    audit::record(app, &mut tx, Chain::Operator, actor, entry).await?;
-    tx.commit().await?;
-    Ok(Enrolment {
-        node,
-        certificate,
-        ca: authority.certificate().to_owned(),
-    })
 }
 
 /// `from` is where the heartbeat came from, which stands in for a wildcard address.
