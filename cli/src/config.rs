@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use bulkhead_net::Authority;
+use bulkhead_net::{Authority, cluster::Address};
 use bulkhead_server::{PgConnectOptions, SandboxDomain};
 use serde::Deserialize;
 
@@ -113,8 +113,9 @@ pub struct Node {
     pub memory_mib: Option<NonZeroU64>,
     pub reserve_mib: Option<u64>,
     pub vmm: Option<Vmm>,
-    /// For a node on a host of its own: where the server listens, and where the node does.
-    pub server: Option<SocketAddr>,
+    /// For a node on a host of its own: where the servers are, if not where its token said.
+    pub server: Option<Address>,
+    /// Where the node listens for them.
     pub address: Option<SocketAddr>,
 }
 

@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use bulkhead_kms::KEY_FILE;
 use nix::unistd::User;
+
+use crate::config::read_small_file;
 
 #[derive(Debug, Clone)]
 pub struct DataDir(PathBuf);
@@ -70,6 +73,11 @@ impl DataDir {
         self.0.join("node")
     }
 
+    /// A server has run on it, or is about to.
+    pub fn has_server(&self) -> bool {
+        fs::read_dir(self.server()).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
     /// Makes the directory if need be, and keeps other appliances out until the file is closed.
     pub fn lock(&self) -> Result<File> {
         let path = self.0.display();
@@ -95,21 +103,35 @@ impl DataDir {
             self.0.display()
         );
         let service = (service.uid.as_raw(), service.gid.as_raw());
-        for (dir, (user, group), mode) in [
-            (self.run(), (0, 0), 0o755),
-            (self.node(), (0, 0), 0o700),
-            (self.server(), service, 0o700),
-            (self.postgres(), service, 0o700),
-            // The node writes here as root, and the server deletes through the group.
-            (self.store(), service, 0o2770),
-        ] {
-            fs::create_dir_all(&dir)
-                .and_then(|()| chown(&dir, Some(user), Some(group)))
-                .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(mode)))
-                .with_context(|| format!("cannot make {}", dir.display()))?;
-        }
-        Ok(())
+        self.lay_out_node()?;
+        make_dir(&self.server(), service, 0o700)?;
+        make_dir(&self.postgres(), service, 0o700)?;
+        // The node writes here as root, and the server deletes through the group.
+        make_dir(&self.store(), service, 0o2770)
     }
+
+    /// Copies in the key of a site that this server is to join. It never replaces one.
+    pub fn adopt_appliance_key(&self, file: &Path, service: &User) -> Result<()> {
+        let own = self.server().join(KEY_FILE);
+        if !own.exists() {
+            replace_file(&own, &read_small_file(file)?, 0o600)?;
+        }
+        chown(&own, Some(service.uid.as_raw()), Some(service.gid.as_raw()))
+            .with_context(|| format!("cannot give {} to the server", own.display()))
+    }
+
+    /// All that a worker needs.
+    pub fn lay_out_node(&self) -> Result<()> {
+        make_dir(&self.run(), (0, 0), 0o755)?;
+        make_dir(&self.node(), (0, 0), 0o700)
+    }
+}
+
+fn make_dir(dir: &Path, (user, group): (u32, u32), mode: u32) -> Result<()> {
+    fs::create_dir_all(dir)
+        .and_then(|()| chown(dir, Some(user), Some(group)))
+        .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(mode)))
+        .with_context(|| format!("cannot make {}", dir.display()))
 }
 
 /// Writes a file so that a crash leaves the old one or the new one.

@@ -10,6 +10,7 @@ mod doctor;
 mod host;
 mod images;
 mod install;
+mod join;
 mod key_config;
 mod logging;
 mod manual;
@@ -28,6 +29,9 @@ use clap::{
 };
 
 use crate::data_dir::DataDir;
+
+/// `EX_CONFIG`, upon which the node's systemd unit is not restarted.
+const REVOKED_STATUS: u8 = 78;
 
 /// Runs AI agents' code in microVMs
 #[derive(Debug, Parser)]
@@ -100,7 +104,9 @@ enum Command {
 enum NodeCommand {
     #[command(flatten)]
     Admin(admin::NodeCommand),
-    /// Write the identity with which `bulkhead install --role node` makes another host a node
+    /// Enrol this host with a token, and run its node
+    Join(join::Join),
+    /// Write an identity for `bulkhead install --identity`, in place of a token
     Enrol(roles::node::Enrol),
     /// Run this host's node alone (`up` does this for you)
     Run(roles::node::Node),
@@ -120,7 +126,10 @@ fn main() -> ExitCode {
         } else {
             developer::complain(&error);
         }
-        ExitCode::FAILURE
+        match roles::node::is_revoked(&error) {
+            true => REVOKED_STATUS.into(),
+            false => ExitCode::FAILURE,
+        }
     })
 }
 
@@ -143,7 +152,10 @@ impl Command {
             Self::Completions { shell } => manual::print_completions(shell),
             Self::ManPages { dir } => manual::write_man_pages(&dir),
             Self::LoginLink(command) => block_on(command.run(dir)),
-            Self::Node(NodeCommand::Admin(command)) => block_on(command.run(dir.path())),
+            Self::Node(NodeCommand::Admin(command)) => {
+                block_on(command.run(&admin::Client::new(dir.path())))
+            }
+            Self::Node(NodeCommand::Join(join)) => block_on(join.run(dir)),
             Self::Node(NodeCommand::Enrol(enrol)) => block_on(enrol.run(dir)),
             Self::Node(NodeCommand::Watchdog(role)) => block_on(roles::node::watchdog(dir, &role)),
             // The roles confine themselves before they start any thread.

@@ -32,6 +32,11 @@ impl Certificate {
             .ok_or(Error::Pem("certificate"))
     }
 
+    pub fn first(pem: &str) -> Result<Self, Error> {
+        let first = Self::read_all(pem.as_bytes())?.into_iter().next();
+        first.ok_or(Error::Pem("certificate"))
+    }
+
     pub fn pem(&self) -> String {
         let lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         pem::encode_config(&pem::Pem::new("CERTIFICATE", &*self.der), lines)
@@ -49,7 +54,7 @@ impl Certificate {
         chain
     }
 
-    fn parse(der: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(der: &[u8]) -> Option<Self> {
         let (rest, parsed) = parse_x509_certificate(der).ok()?;
         let alternatives = parsed.subject_alternative_name().ok()?;
         let names = alternatives.iter().flat_map(|all| &all.value.general_names);

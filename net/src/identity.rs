@@ -7,6 +7,7 @@ use rustls::{
     crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{NoClientAuth, WebPkiClientVerifier},
+    sign::CertifiedKey,
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
@@ -60,6 +61,11 @@ impl Identity {
             })?;
         config.alpn_protocols = PROTOCOLS.map(Vec::from).into();
         Ok(config)
+    }
+
+    pub(crate) fn certified_key(&self) -> Result<CertifiedKey, Error> {
+        let (chain, key) = (certificates(&self.certificate)?, self.private_key()?);
+        Ok(CertifiedKey::from_der(chain, key, &provider())?)
     }
 
     fn private_key(&self) -> Result<PrivateKeyDer<'static>, Error> {

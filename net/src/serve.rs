@@ -96,17 +96,13 @@ impl Site {
         })
     }
 
-    pub(crate) fn mutual(
-        identity: &Identity,
-        router: Router,
-        admits: fn(&Peer) -> bool,
-    ) -> Result<Self, Error> {
-        Ok(Self {
-            tls: identity.server_config(true)?.into(),
+    pub(crate) fn mutual(tls: ServerConfig, router: Router, admits: fn(&Peer) -> bool) -> Self {
+        Self {
+            tls: tls.into(),
             router,
             admits,
             max_streams: MAX_CLUSTER_STREAMS,
-        })
+        }
     }
 
     fn http(&self, h2: bool) -> Builder<TokioExecutor> {

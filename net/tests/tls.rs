@@ -10,7 +10,10 @@ use axum::{
     http::{Method, StatusCode},
     routing::{get, put},
 };
-use bulkhead_net::{Authority, Error, Identity, Peer, SigningRequest, Site, cluster};
+use bulkhead_net::{
+    Authority, Error, Identity, Peer, SigningRequest, Site,
+    cluster::{self, Credentials, Pin, Token},
+};
 use bulkhead_protocol::NodeId;
 use secrecy::ExposeSecret;
 use time::{Duration, OffsetDateTime};
@@ -71,7 +74,8 @@ async fn serve(site: Site) -> SocketAddr {
 async fn serve_node(identity: Identity) -> SocketAddr {
     let (listener, address) = listen().await;
     tokio::spawn(async move {
-        cluster::serve_node(listener, &identity, routes(), CancellationToken::new()).await
+        let credentials = Credentials::new(&identity).unwrap();
+        cluster::serve_node(listener, &credentials, routes(), CancellationToken::new()).await;
     });
     address
 }
@@ -103,7 +107,10 @@ async fn a_node_and_the_server_accept_only_each_other() {
     );
 
     let address = serve(cluster::server_site(&server, routes()).unwrap()).await;
-    let call = |identity: &Identity| known_as(cluster::server_client(identity, address));
+    let call = |identity: &Identity| {
+        let credentials = Credentials::new(identity).unwrap();
+        known_as(cluster::server_client(&credentials, &address.into()))
+    };
     assert_eq!(
         call(&enrol(&ca, node)).await,
         Some(cluster::node_name(node))
@@ -116,6 +123,58 @@ async fn a_node_and_the_server_accept_only_each_other() {
         .unwrap();
     let url = format!("https://{}:{}", cluster::SERVER_NAME, address.port());
     assert!(anonymous.get(url).send().await.is_err());
+}
+
+#[tokio::test]
+async fn new_connections_both_ways_show_a_replaced_certificate() {
+    let (ca, before, after) = (authority(), NodeId::random(), NodeId::random());
+    let server = issue(&ca, cluster::SERVER_NAME);
+    let credentials = Credentials::new(&enrol(&ca, before)).unwrap();
+    let port = serve(cluster::server_site(&server, routes()).unwrap())
+        .await
+        .port();
+    let by_name = format!("localhost:{port}").parse().unwrap();
+    let client = cluster::server_client(&credentials, &by_name);
+    let ((listener, address), shared) = (listen().await, credentials.clone());
+    tokio::spawn(async move {
+        cluster::serve_node(listener, &shared, routes(), CancellationToken::new()).await;
+    });
+    let call = |node| known_as(cluster::node_client(&server, node, address));
+    assert!(call(before).await.is_some());
+
+    credentials.replace(&enrol(&ca, after)).unwrap();
+    assert_eq!(known_as(client).await, Some(cluster::node_name(after)));
+    assert!(call(after).await.is_some() && call(before).await.is_none());
+}
+
+#[tokio::test]
+async fn a_token_accepts_only_a_server_of_the_authority_that_it_pins() {
+    let (ca, other) = (authority(), authority());
+    let answers = async |identity: Identity| {
+        let routes = Router::new().route("/", get(async || "hello"));
+        let token = Token {
+            server: serve(cluster::join_site(&identity, routes).unwrap())
+                .await
+                .into(),
+            pin: Pin::of(ca.certificate()).unwrap(),
+            secret: bulkhead_protocol::Key::random(),
+        };
+        known_as(cluster::join_client(&token)).await.is_some()
+    };
+    assert!(answers(issue(&ca, cluster::JOIN_NAME)).await);
+    assert!(!answers(issue(&other, cluster::JOIN_NAME)).await);
+    assert!(!answers(enrol(&ca, NodeId::random())).await);
+    let showing_the_pinned_one = Identity {
+        ca: ca.certificate().into(),
+        ..issue(&other, cluster::JOIN_NAME)
+    };
+    assert!(!answers(showing_the_pinned_one).await);
+
+    // To a host whose clock is a year behind, that is how the server's certificate looks.
+    let year = Duration::days(365);
+    let next_year = OffsetDateTime::now_utc() + year;
+    let early = ca.issue(&[cluster::JOIN_NAME.into()], next_year, year);
+    assert!(answers(early.unwrap()).await);
 }
 
 #[tokio::test]

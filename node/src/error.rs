@@ -25,6 +25,8 @@ pub enum Error {
     Launch { console: String, source: Box<Error> },
     #[error("cannot set up mutual TLS")]
     Tls(#[from] bulkhead_net::Error),
+    #[error(transparent)]
+    Server(#[from] crate::ServerError),
 
     #[error("the sandbox has no such VM on this node")]
     NoSuchVm,

@@ -1,54 +1,57 @@
 //! Tells the server what is here, and gets its leases in return.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    mem::discriminant,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use axum::http::Method;
-use bulkhead_net::cluster::Client;
-use bulkhead_protocol::node::{
-    self, ContainerId, HEARTBEAT_INTERVAL, HEARTBEAT_PATH, Heartbeat, Lease, LocalSnapshot, Verdict,
+use bulkhead_protocol::{
+    membership::Greeting,
+    node::{ContainerId, HEARTBEAT_INTERVAL, Heartbeat, LocalSnapshot, Verdict},
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{Node, error::with_causes, system::blocking};
+use crate::{Node, Server, ServerError, error::with_causes, system::blocking};
 
-const PATIENCE: Duration = Duration::from_secs(10);
 /// Without a lease every VM is frozen, so the node asks more often.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub async fn run(node: &Arc<Node>, server: &Client, address: SocketAddr) -> ! {
-    let mut answered = true;
+/// Returns only when the node has been revoked.
+pub async fn run(node: &Arc<Node>, server: &Server, listening: SocketAddr) -> ServerError {
+    let (mut address, mut last_failure) = (listening, None);
     loop {
+        if address.ip().is_unspecified() {
+            address = server.way_back_to(listening).await;
+        }
         let sent = Instant::now();
-        let answer = send(server, &report(node, address)).await;
-        if let (Err(error), true) = (&answer, answered) {
-            tracing::warn!(
-                error = with_causes(error),
-                "the server does not answer heartbeats"
-            );
-        }
-        answered = answer.is_ok();
-        if let Ok(lease) = answer {
-            node.lease.renew(sent);
-            for (container, verdict) in lease.containers {
-                tokio::spawn(obey(node.clone(), container, verdict, sent));
+        let pause = match server.heartbeat(&report(node, address)).await {
+            Ok(lease) => {
+                last_failure = None;
+                node.lease.renew(sent);
+                for (container, verdict) in lease.containers {
+                    tokio::spawn(obey(node.clone(), container, verdict, sent));
+                }
+                tokio::spawn(evict(node.clone(), lease.evict));
+                HEARTBEAT_INTERVAL
             }
-            tokio::spawn(evict(node.clone(), lease.evict));
-        }
-        sleep(if answered {
-            HEARTBEAT_INTERVAL
-        } else {
-            RETRY_INTERVAL
-        })
-        .await;
+            Err(revoked @ ServerError::Revoked) => return revoked,
+            Err(error) => {
+                let kind = discriminant(&error);
+                if last_failure.replace(kind) != Some(kind) {
+                    tracing::warn!(error = with_causes(&error), "a heartbeat got no lease");
+                }
+                // The host may have a new address.
+                address = listening;
+                match error.is_transient() {
+                    true => RETRY_INTERVAL,
+                    false => HEARTBEAT_INTERVAL,
+                }
+            }
+        };
+        sleep(pause).await;
     }
-}
-
-async fn send(server: &Client, heartbeat: &Heartbeat) -> reqwest::Result<Lease> {
-    let request = server
-        .request(Method::POST, HEARTBEAT_PATH)
-        .timeout(PATIENCE)
-        .json(heartbeat);
-    request.send().await?.error_for_status()?.json().await
 }
 
 fn report(node: &Node, address: SocketAddr) -> Heartbeat {
@@ -66,8 +69,10 @@ fn report(node: &Node, address: SocketAddr) -> Heartbeat {
             .into_iter()
             .map(move |id| LocalSnapshot { tenant, id })
     });
+    let greeting = Greeting::at(SystemTime::now());
     Heartbeat {
-        version: node::VERSION,
+        version: greeting.version,
+        clock_millis: greeting.clock_millis,
         address,
         platform: node.launcher.platform().clone(),
         encryption: node.storage.encryption,

@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `api`, `heartbeat`, `lease` | Talking to the server |
+//! | `api`, `server`, `heartbeat`, `lease`, `identity` | Talking to the server |
 //! | `adopt`, `watchdog` | Dealing with what a dead node leaves |
 //! | `sandbox` | The task that owns a sandbox's VM |
 //! | `templates`, `pool` | Having something to restore, or something restored already |
@@ -20,12 +20,14 @@ mod gateway;
 mod guest;
 mod heartbeat;
 pub mod host;
+mod identity;
 mod initramfs;
 mod instance;
 mod lease;
 mod network;
 mod pool;
 mod sandbox;
+mod server;
 mod storage;
 mod system;
 mod templates;
@@ -43,11 +45,13 @@ use std::{
     time::Duration,
 };
 
-use bulkhead_net::{Identity, cluster};
+use bulkhead_net::cluster::{self, Address, Credentials};
 use bulkhead_store::Store;
 pub use error::Error;
 pub use gateway::{GatewayCommand, relay::relay_socket};
+pub use identity::NodeIdentity;
 use nix::sys::stat::{Mode, umask};
+pub use server::{Server, ServerError};
 pub use templates::IMPORTED_IMAGE;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -80,8 +84,9 @@ pub struct Config {
     pub dir: PathBuf,
     pub store_dir: PathBuf,
     pub listen: SocketAddr,
-    pub server: SocketAddr,
-    pub identity: Identity,
+    pub server: Address,
+    /// As in the file that `dir` has of it, which the node replaces when it renews.
+    pub identity: NodeIdentity,
     pub images: Images,
     /// More templates, which may come and go: a directory for each, with its [`IMPORTED_IMAGE`].
     pub imported_dir: PathBuf,
@@ -149,17 +154,20 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<()> {
         .await
         .to(&format!("listen on {}", config.listen))?;
     let address = listener.local_addr().to("find the node's address")?;
-    let server = cluster::server_client(&config.identity, config.server)?;
+    let credentials = Credentials::new(&config.identity.identity)?;
+    let server = Server::new(&credentials, config.server.clone())?;
+    let identity_path = NodeIdentity::path(&config.dir);
     // A connection of its own, so that no flood of the gateway's delays a heartbeat.
-    let relayed = cluster::server_client(&config.identity, config.server)?;
+    let relayed = cluster::server_client(&credentials, &config.server)?;
     let relay = relay::serve(relay::listen(&instance.dir)?, relayed);
     tracing::info!(%address, vmm = %node.launcher.platform().vmm, encryption = %node.storage.encryption, "the node is ready");
     tokio::select! {
-        served = cluster::serve_node(listener, &config.identity, api::router(node.clone()), shutdown) => Ok(served?),
+        () = cluster::serve_node(listener, &credentials, api::router(node.clone()), shutdown) => Ok(()),
         failed = watchdog::keep_running(&instance, &config.watchdog_arguments) => failed,
         failed = node.gateway.keep_running(&config.gateway, &node.lease) => failed,
         never = relay => never,
-        never = heartbeat::run(&node, &server, address) => never,
+        revoked = heartbeat::run(&node, &server, address) => Err(revoked.into()),
+        never = config.identity.clone().keep_renewed(&identity_path, &credentials, &server) => never,
         never = node.pool.refill(&node.launcher) => never,
     }
 }

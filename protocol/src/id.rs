@@ -118,6 +118,7 @@ ids! {
     GrantId,
     InvitationId,
     NodeId,
+    NodeTokenId,
     PersonId,
     SandboxId,
     SessionId,

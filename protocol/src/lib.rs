@@ -9,6 +9,7 @@ pub mod gateway;
 pub mod guest;
 mod id;
 mod key;
+pub mod membership;
 pub mod node;
 mod snapshot;
 pub mod software;
@@ -16,8 +17,8 @@ pub mod software;
 pub use env::{Env, InvalidEnv};
 pub use id::{
     ApiKeyId, AppId, ApprovalId, BuildId, CommandId, GrantId, InvalidId, InvitationId, NodeId,
-    PersonId, SandboxId, SessionId, SnapshotId, TemplateId, TenantId, UploadId, VmId, VolumeId,
-    WatcherId,
+    NodeTokenId, PersonId, SandboxId, SessionId, SnapshotId, TemplateId, TenantId, UploadId, VmId,
+    VolumeId, WatcherId,
 };
 pub use key::{Key, random_bytes};
 pub use snapshot::{InvalidPart, Part, PartRef, Slot};

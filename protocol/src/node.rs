@@ -29,7 +29,12 @@ use crate::{
     software::{Software, Versions},
 };
 
-pub const VERSION: u32 = 1;
+/// A release that asks more of a node than the last one did raises this.
+pub const VERSION: u32 = 2;
+/// The last release's, with whose nodes a server still works.
+pub const OLDEST_VERSION: u32 = 1;
+/// The first whose nodes take an [`Install`], run builds and boot a snapshot's disk on request.
+pub const TEMPLATES_VERSION: u32 = 2;
 
 /// With a build's id after it, the version of a template that came by [`Install`].
 pub const BUILT_PREFIX: &str = "build:";
@@ -273,7 +278,9 @@ pub struct Uploaded {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Heartbeat {
+    /// With the clock, its [`Greeting`](crate::membership::Greeting).
     pub version: u32,
+    pub clock_millis: Option<u64>,
     /// Where the node listens.
     pub address: SocketAddr,
     pub platform: Platform,

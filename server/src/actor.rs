@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bulkhead_protocol::{ApiKeyId, AppId, TenantId};
+use bulkhead_protocol::{ApiKeyId, AppId, NodeId, TenantId};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -85,6 +85,8 @@ pub enum Actor {
     },
     /// Root on the appliance's host.
     Operator,
+    /// A node, about its own enrolment. It has no right of an admin's.
+    Node(NodeId),
     /// The appliance itself, as with a time-out or a recovery.
     System,
     /// Someone without a known key.
@@ -98,6 +100,7 @@ impl fmt::Display for Actor {
             Self::Person(person) => person.fmt(f),
             Self::AdminKey { id, .. } => write!(f, "admin-key:{id}"),
             Self::Operator => f.write_str("operator"),
+            Self::Node(node) => write!(f, "node:{node}"),
             Self::System => f.write_str("system"),
             Self::Anonymous => f.write_str("anonymous"),
         }

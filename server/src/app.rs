@@ -3,11 +3,14 @@
 use std::{
     ops::Deref,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
 };
 
 use bulkhead_kms::ApplianceKey;
-use bulkhead_net::Identity;
+use bulkhead_net::{
+    Identity,
+    cluster::{Address, SERVER_NAME},
+};
 use prometheus_client::registry::Registry;
 use time::OffsetDateTime;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -41,6 +44,8 @@ pub struct Shared {
     pub authorities: Authorities,
     /// What the server shows to nodes.
     pub cluster_identity: Identity,
+    /// Where nodes find this server, once it listens.
+    pub address: OnceLock<Address>,
     pub certificate: Loaded,
     pub keys: keys::Keys,
     pub audit: audit::Log,
@@ -72,7 +77,9 @@ impl App {
         let app = Self(Arc::new(Shared {
             dir: config.dir.clone(),
             started_at: now.fetch_one(db.pool()).await?,
-            cluster_identity: authorities.cluster_identity(OffsetDateTime::now_utc())?,
+            cluster_identity: authorities
+                .cluster_identity(SERVER_NAME, OffsetDateTime::now_utc())?,
+            address: OnceLock::new(),
             certificate: Loaded::new(config),
             keys: keys::Keys::new(config.pkcs11.clone(), &mut registry),
             audit: audit::Log::open(&appliance_key, &config.dir)?,

@@ -1,15 +1,19 @@
 //! The appliance's certificate authorities, and the certificates that the server shows.
 
-use std::{fs, net::IpAddr};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+};
 
 use bulkhead_kms::{ApplianceKey, KeyFile};
-use bulkhead_net::{Authority, Identity, cluster};
+use bulkhead_net::{Authority, Identity, cluster::Address};
 use secrecy::ExposeSecret;
 use time::{Duration, OffsetDateTime};
 
 use crate::{SiteCertificate, StartError, db::Db};
 
-pub(crate) const CLUSTER_LIFETIME: Duration = Duration::days(10 * 365);
+/// A server makes a new key at each start, and keeps it in memory.
+const CLUSTER_LIFETIME: Duration = Duration::days(10 * 365);
 const PUBLIC_LIFETIME: Duration = Duration::days(90);
 pub(crate) const REISSUE_INTERVAL: std::time::Duration = std::time::Duration::from_hours(24);
 
@@ -44,9 +48,12 @@ impl Authorities {
         })
     }
 
-    pub(crate) fn cluster_identity(&self, now: OffsetDateTime) -> Result<Identity, StartError> {
-        let names = [cluster::SERVER_NAME.to_owned()];
-        Ok(self.cluster.issue(&names, now, CLUSTER_LIFETIME)?)
+    pub(crate) fn cluster_identity(
+        &self,
+        name: &str,
+        now: OffsetDateTime,
+    ) -> Result<Identity, StartError> {
+        Ok(self.cluster.issue(&[name.into()], now, CLUSTER_LIFETIME)?)
     }
 
     /// A new certificate for every name that the server goes by.
@@ -73,6 +80,19 @@ impl SiteCertificate {
             key: Identity::decode_pem(self.key.expose_secret()).into(),
             ca: String::new(),
         }
+    }
+}
+
+/// Where another host finds a server that listens on `listening` and goes by `names`.
+pub(crate) fn address_for_nodes(listening: SocketAddr, names: &[String]) -> Option<Address> {
+    let own = (!listening.ip().is_unspecified()).then(|| Address::from(listening));
+    let named = |name: &String| {
+        let (host, port) = (name.parse().ok()?, listening.port());
+        Some(Address { host, port })
+    };
+    match listening.ip().is_loopback() {
+        true => own,
+        false => (names.iter().find_map(named).or(own)).or_else(|| named(&host_name()?)),
     }
 }
 

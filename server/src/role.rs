@@ -65,7 +65,7 @@ impl Actor {
             Self::Operator | Self::System => true,
             Self::Person(person) => person.role.gives(person.tenant, right),
             Self::AdminKey { role, tenant, .. } => role.gives(*tenant, right),
-            Self::App(_) | Self::Anonymous => false,
+            Self::App(_) | Self::Node(_) | Self::Anonymous => false,
         }
     }
 
@@ -85,7 +85,7 @@ impl Actor {
             Self::App(caller) => Some(caller.tenant),
             Self::Person(person) => person.tenant,
             Self::AdminKey { tenant, .. } => *tenant,
-            Self::Operator | Self::System | Self::Anonymous => None,
+            Self::Operator | Self::Node(_) | Self::System | Self::Anonymous => None,
         }
     }
 }

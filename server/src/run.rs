@@ -15,8 +15,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    App, Code, Error, Result, SandboxDomain, admin, api, audit, backup::import::ImportError,
-    certificates::REISSUE_INTERVAL, idempotency, lifecycle, manage, people, ports,
+    App, Code, Error, Result, SandboxDomain, admin, api, audit,
+    backup::import::ImportError,
+    certificates::{self, REISSUE_INTERVAL},
+    idempotency, lifecycle, manage, people, ports,
 };
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(30);
@@ -60,7 +62,7 @@ pub enum StartError {
     Restore(#[from] ImportError),
     #[error(transparent)]
     KeyFile(#[from] KeyFileError),
-    #[error("the appliance key {} is missing, and the database needs it; restore it from a backup", .0.display())]
+    #[error("the appliance key {} is missing, and the database needs it; restore it from a backup, or copy it from another server of the site", .0.display())]
     MissingKey(PathBuf),
     #[error("the appliance key does not open this database; restore the one that belongs to it")]
     WrongKey(#[from] SealError),
@@ -93,6 +95,9 @@ pub async fn run(
         return Ok(());
     };
 
+    if let Some(address) = certificates::address_for_nodes(address, &config.names) {
+        app.address.get_or_init(|| address);
+    }
     let router = ports::in_front_of(&app, api::beside(&app, portal(&app)));
     let public_site = || {
         let (authorities, now) = (&app.authorities, OffsetDateTime::now_utc());
@@ -101,6 +106,9 @@ pub async fn run(
     };
     let (reissued, public) = watch::channel(public_site().map_err(StartError::Certificate)?);
     let nodes = cluster::server_site(&app.cluster_identity, api::cluster::router(&app))?;
+    let doorway =
+        (app.authorities).cluster_identity(cluster::JOIN_NAME, OffsetDateTime::now_utc())?;
+    let doorway = cluster::join_site(&doorway, api::cluster::join_router(&app))?;
     let given = config
         .certificate
         .as_ref()
@@ -110,6 +118,7 @@ pub async fn run(
     let own = app.clone();
     let choose = move |hello: Hello<'_>| match (hello.name, own.certificate.uploaded(), &given) {
         (Some(cluster::SERVER_NAME), ..) => nodes.clone(),
+        (Some(cluster::JOIN_NAME), ..) => doorway.clone(),
         // The appliance's own tools dial an address, and know only the appliance's authority.
         (None, ..) if hello.is_local => public.borrow().clone(),
         (_, Some(uploaded), _) => public.borrow().clone().showing(uploaded),

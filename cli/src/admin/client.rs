@@ -10,8 +10,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use bulkhead_server::admin::{
     ApiKey, AuditEntry, AuditQuery, ChainReport, CreatedApiKey, Enrolment, HostAct, KeyDetails,
-    KeyQuery, KeyRequest, Named, NetworkRequest, NewApiKey, NewLoginLink, NewNode, NodeInfo, Page,
-    PageQuery, Portal, Problem, Revocation, SOCKET, SignInLink, Tenant, TenantChange,
+    KeyQuery, KeyRequest, Named, NetworkRequest, NewApiKey, NewLoginLink, NewNode, NewNodeToken,
+    NodeInfo, NodeToken, Page, PageQuery, Portal, Problem, Revocation, SOCKET, SignInLink, Tenant,
+    TenantChange,
 };
 use bulkhead_server::manage::admin_keys::{CreatedAdminKey, NewAdminKey};
 use reqwest::{Method, RequestBuilder, Response};
@@ -96,6 +97,15 @@ impl Client {
     pub async fn enrol(&self, name: &str, request: &str) -> Result<Enrolment> {
         let (name, request) = (name.to_owned(), request.to_owned());
         self.post("/nodes", &NewNode { name, request }).await
+    }
+
+    pub async fn node_token(&self, new: &NewNodeToken) -> Result<NodeToken> {
+        self.post("/nodes/tokens", new).await
+    }
+
+    /// `action` is the last part of a route that takes a node's name.
+    pub async fn change_node(&self, action: &str, name: &str) -> Result<NodeInfo> {
+        self.post(&format!("/nodes/{action}"), &named(name)).await
     }
 
     /// Suspends every sandbox on the node, and returns how many there were.

@@ -7,6 +7,7 @@ mod client;
 mod key;
 mod login_link;
 mod network;
+mod node;
 mod tenant;
 
 use std::path::Path;
@@ -14,10 +15,9 @@ use std::path::Path;
 use anyhow::Result;
 pub use client::Client;
 pub use login_link::LoginLink;
+pub use node::Command as NodeCommand;
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::developer::output::{Column, Format};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -52,29 +52,6 @@ impl Command {
             Self::Network(command) => command.run(&client).await,
             Self::Audit(command) => command.run(&client).await,
         }
-    }
-}
-
-#[derive(Debug, clap::Subcommand)]
-pub enum NodeCommand {
-    /// List the nodes
-    #[command(visible_alias = "list")]
-    Ls(Format),
-}
-
-impl NodeCommand {
-    pub async fn run(self, data_dir: &Path) -> Result<()> {
-        const COLUMNS: &[Column] = &[
-            ("NAME", "/name"),
-            ("STATE", "/state"),
-            ("VMM", "/vmm"),
-            ("ENCRYPTION", "/report/encryption"),
-            ("MEMORY MIB", "/report/memory_mib"),
-            ("ADDRESS", "/report/address"),
-            ("ID", "/id"),
-        ];
-        let Self::Ls(format) = self;
-        format.list(values(&Client::new(data_dir).nodes().await?), COLUMNS)
     }
 }
 

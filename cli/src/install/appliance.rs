@@ -3,10 +3,9 @@
 use std::{process::Command, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use bulkhead_net::cluster;
+use bulkhead_node::ServerError;
 use bulkhead_offline_bundle::{Release, Role, State};
-use bulkhead_server::admin::NodeState;
-use reqwest::Method;
+use bulkhead_protocol::node::HEARTBEAT_INTERVAL;
 use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
@@ -81,7 +80,7 @@ impl Appliance {
         for unit in self.processes() {
             say(&format!("Starting {unit}"));
             if unit == units::NODE && self.state.role == Role::AllInOne {
-                let enrolled = first_use::enrol_node(&self.admin, &self.dir).await;
+                let enrolled = first_use::enrol_node(&self.admin, &self.dir, &self.config).await;
                 enrolled.context("cannot enrol the node")?;
             }
             units::systemctl(["start", unit])?;
@@ -113,7 +112,8 @@ impl Appliance {
                 units::number(unit, "NRestarts")? <= restarts + MAX_RESTARTS,
                 "it keeps exiting"
             );
-            if Instant::now() > deadline {
+            let is_refusal = |error: &ServerError| !error.is_transient();
+            if Instant::now() > deadline || fault.downcast_ref().is_some_and(is_refusal) {
                 return Err(fault);
             }
             sleep(CHECK_INTERVAL).await;
@@ -131,25 +131,24 @@ impl Appliance {
             }
             units::SERVER => drop(self.admin.tenants().await?),
             _ if self.state.role.has_server() => {
-                let nodes = self.admin.nodes().await?;
-                let node = nodes.iter().find(|node| node.name == first_use::NODE);
+                let node = first_use::own_node(&self.admin, &self.dir).await?;
                 ensure!(
-                    node.is_some_and(|node| node.state == NodeState::Ready),
+                    node.is_some_and(|node| node.state.is_heard()),
                     "the server has not heard from it"
                 );
             }
             _ => {
-                let (server, own) = (self.config.node.server, self.config.node.address);
-                let (server, own) = server
-                    .zip(own)
-                    .context("[node] needs `server` and `address`")?;
-                let identity = node::read_identity(&node::identity_path(&self.dir))?;
-                let call = cluster::server_client(&identity, server)?.request(Method::GET, "/");
-                call.send().await.context("it cannot reach its server")?;
+                let standing = node::server_of(&self.dir, &self.config)?.greet().await?;
                 // A node listens only once it has booted its templates.
+                let own = self.config.node.address.context("[node] needs `address`")?;
                 TcpStream::connect(reachable(own))
                     .await
                     .context("it does not listen")?;
+                let silence = standing.silent_millis.map(Duration::from_millis);
+                ensure!(
+                    silence.is_some_and(|silence| silence < 2 * HEARTBEAT_INTERVAL),
+                    "the server has not heard from it"
+                );
             }
         }
         Ok(())
@@ -160,7 +159,7 @@ impl Appliance {
         let sandboxes = match (self.needs_kvm(), self.emulates()) {
             (true, _) => "with sandboxes on firecracker",
             (_, true) => "with sandboxes on qemu (emulated: slow, and no security boundary)",
-            _ => "and needs a node: see `bulkhead node enrol`",
+            _ => "and needs a node: see `bulkhead node token`",
         };
         Ok(format!(
             "\nBulkhead is ready at {url}, {sandboxes}.\nBrowsers and apps need to trust {}\n{}",

@@ -78,13 +78,6 @@ pub fn before_unpacking(
     if appliance.needs_kvm() {
         checks.push(Check::new("cpu", Failed, kvm()));
     }
-    if !appliance.state.role.has_server() {
-        checks.push(Check::new(
-            "store",
-            Failed,
-            shared_store(&appliance.dir.store()),
-        ));
-    }
     report(&checks)
 }
 
@@ -188,17 +181,6 @@ fn kvm() -> Result<String> {
     crate::host::require_kvm()
         .context("Firecracker cannot run here, though --emulate can, for evaluation")?;
     Ok("it virtualises, and /dev/kvm opens".into())
-}
-
-fn shared_store(store: &Path) -> Result<String> {
-    let mounts = fs::read_to_string("/proc/self/mounts")?;
-    let mut mount_points = mounts.lines().filter_map(|line| line.split(' ').nth(1));
-    ensure!(
-        mount_points.any(|mount_point| Path::new(mount_point) == store),
-        "a node writes snapshots into its server's `store` directory: mount that at {}",
-        store.display()
-    );
-    Ok(format!("mounted at {}", store.display()))
 }
 
 /// Boots the release's kernel with no disk, which takes none of the packages that a node needs.

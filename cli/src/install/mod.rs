@@ -18,7 +18,7 @@ mod units;
 mod upgrade;
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::Write,
     os::unix::process::CommandExt,
     path::Path,
@@ -38,7 +38,7 @@ use crate::{
     config::{Config, ConfigFile, read_small_file},
     data_dir::{DataDir, replace_file},
     developer::output::print,
-    host,
+    host, join,
     roles::node::identity_path,
 };
 
@@ -67,9 +67,16 @@ impl Install {
         }
         state.owes_recovery_key = role.has_server()
             && self.restore.is_none()
+            && self.appliance_key.is_none()
             && (state.owes_recovery_key || !dir.recovery_key().exists());
         self.check_data(&state, earlier.is_some(), dir)?;
         let mut appliance = Appliance::new(state, self.planned_config(dir)?)?;
+
+        ensure!(
+            self.appliance_key.is_none() || !appliance.has_database(),
+            "a further server shares the site's PostgreSQL: first write {} with its `database_url`",
+            dir.config().display()
+        );
 
         checks::before_unpacking(&appliance, bundle.manifest(), &host, earlier.is_none())?;
         say("Verifying and unpacking the bundle");
@@ -78,6 +85,11 @@ impl Install {
             checks::of_release(&appliance, &release).await?;
             self.check_backup(&appliance, &release)?;
             self.confirm(&appliance)?;
+            // The last thing that can be refused, since it spends the token.
+            if let Some(token) = &self.token {
+                dir.lay_out_node()?;
+                join::enrol(dir, Some(token), None).await?;
+            }
             Ok(release)
         };
         let release = accepted
@@ -112,6 +124,9 @@ impl Install {
         }
         if let Some(identity) = &self.identity {
             replace_file(&identity_path(dir), &read_small_file(identity)?, 0o600)?;
+        }
+        if let Some(key) = &self.appliance_key {
+            dir.adopt_appliance_key(key, &user)?;
         }
         appliance.config = self.planned_config(dir)?;
         if self.restore.is_some() {
@@ -271,11 +286,7 @@ fn load_config(dir: &DataDir) -> Result<Config> {
 
 /// No server has run on it, and no restore into it has finished.
 fn is_blank(dir: &DataDir) -> bool {
-    is_empty(&dir.server()) || dir.restoring().exists()
-}
-
-fn is_empty(dir: &Path) -> bool {
-    fs::read_dir(dir).map_or(true, |mut entries| entries.next().is_none())
+    !dir.has_server() || dir.restoring().exists()
 }
 
 /// Reports progress. A terminal that has gone must not stop the work.

@@ -7,20 +7,23 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bulkhead_net::cluster::{Address, Token};
+use bulkhead_node::NodeIdentity;
 use bulkhead_offline_bundle::Role;
 use clap::ValueEnum;
+use secrecy::SecretString;
 
 use super::{appliance::Appliance, load_config, say};
 use crate::{
     config::{Config, HostName},
     data_dir::DataDir,
     images::Vmm,
-    roles::node::{identity_path, read_identity},
+    join,
+    roles::node::{WORKER_ADDRESS, identity_path},
 };
 
 const TEMPLATE: &str = include_str!("../../../packaging/bulkhead.toml");
 const DEFAULT_SERVER_ADDRESS: &str = "0.0.0.0:8443";
-const DEFAULT_NODE_ADDRESS: &str = "0.0.0.0:8444";
 
 #[derive(Debug, clap::Args)]
 pub struct Install {
@@ -40,15 +43,23 @@ pub struct Install {
     /// Run sandboxes under software emulation, which is slow and no security boundary
     #[arg(long)]
     emulate: bool,
-    /// For a node alone: where its server listens
-    #[arg(long, value_name = "ADDR")]
-    server: Option<SocketAddr>,
-    /// For a node alone: the file that `bulkhead node enrol` wrote on its server
+    /// For a node alone: from `bulkhead node token`, or - to read it from standard input
+    #[arg(long = "token", value_name = "TOKEN", conflicts_with = "identity")]
+    token_argument: Option<SecretString>,
+    #[arg(skip)]
+    pub(super) token: Option<Token>,
+    /// For a node alone: where its servers are [default: as its token says]
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Option<Address>,
+    /// For a node alone, in place of a token: the file that `bulkhead node enrol` wrote on its server
     #[arg(long, value_name = "FILE")]
     pub(super) identity: Option<PathBuf>,
+    /// For a further server of a site: a copy of `server/appliance.key` from one that it has
+    #[arg(long, value_name = "FILE")]
+    pub(super) appliance_key: Option<PathBuf>,
     /// Take the data and the configuration from a backup
     #[arg(long, value_name = "BACKUP", requires = "recovery_key_file")]
-    #[arg(conflicts_with_all = ["names", "server", "identity"])]
+    #[arg(conflicts_with_all = ["names", "server", "identity", "token_argument", "appliance_key"])]
     pub(super) restore: Option<PathBuf>,
     /// Write the recovery key here, in place of printing it. With --restore, read it from here.
     #[arg(long, value_name = "PATH")]
@@ -78,7 +89,9 @@ impl Install {
     /// Asks for what is not settled yet, and returns the role.
     pub(super) fn complete(&mut self, installed: Option<Role>, dir: &DataDir) -> Result<Role> {
         let dialogue = self.dialogue;
-        let role = match self.role.map(Role::from).or(installed) {
+        self.token = (self.token_argument.as_ref().map(join::read_token)).transpose()?;
+        let implied = self.token.as_ref().map(|_| Role::Node);
+        let role = match self.role.map(Role::from).or(installed).or(implied) {
             Some(role) => role,
             None => dialogue
                 .ask(
@@ -94,16 +107,16 @@ impl Install {
         );
         if role.has_server() {
             ensure!(
-                self.server.is_none() && self.identity.is_none(),
-                "--server and --identity go with --role node"
+                self.server.is_none() && self.identity.is_none() && self.token.is_none(),
+                "--token, --server and --identity go with --role node"
             );
         } else {
             ensure!(self.restore.is_none(), "a backup is restored on a server");
-            if self.identity.is_none() && !identity_path(dir).exists() {
-                let question = "The file from `bulkhead node enrol` (--identity)";
-                self.identity = Some(dialogue.ask(question, "", required)?);
-            }
-            read_identity(self.identity.as_ref().unwrap_or(&identity_path(dir)))?;
+            ensure!(
+                self.appliance_key.is_none(),
+                "only servers have the appliance key"
+            );
+            self.complete_identity(dir)?;
         }
         if !dir.config().exists() && self.restore.is_none() {
             self.ask_for_settings(role)?;
@@ -111,11 +124,30 @@ impl Install {
         Ok(role)
     }
 
+    fn complete_identity(&mut self, dir: &DataDir) -> Result<()> {
+        let own = Some(identity_path(dir)).filter(|path| path.exists());
+        let file = self.identity.as_ref().or(own.as_ref());
+        let identity = file.map(|path| NodeIdentity::read(path)).transpose()?;
+        if identity.is_none() && self.token.is_none() {
+            let question = "The token from `bulkhead node token` (--token, or else --identity)";
+            self.token = Some(self.dialogue.ask(question, "", required)?);
+        }
+        match (&mut self.token, &self.server) {
+            (Some(token), Some(server)) => token.server = server.clone(),
+            (_, None) if !dir.config().exists() => {
+                let named = self.token.as_ref().map(|token| token.server.clone());
+                self.server = named.or(identity.and_then(|identity| identity.server));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn ask_for_settings(&mut self, role: Role) -> Result<()> {
         let dialogue = self.dialogue;
         if self.listen.is_none() {
             let default = match role {
-                Role::Node => DEFAULT_NODE_ADDRESS,
+                Role::Node => &WORKER_ADDRESS.to_string(),
                 _ => DEFAULT_SERVER_ADDRESS,
             };
             self.listen = Some(dialogue.ask("Listen on", default, required)?);
@@ -167,7 +199,7 @@ impl Install {
         let address = self.listen.map(|address| text(&address));
         let settings = [
             (listen, address.or(Some(DEFAULT_SERVER_ADDRESS.into()))),
-            ("server", self.server.map(|address| text(&address))),
+            ("server", self.server.as_ref().map(|address| text(address))),
             ("names", (!names.is_empty()).then(|| names.into())),
             ("vmm", self.emulate.then(|| "qemu".into())),
         ];
@@ -239,7 +271,11 @@ fn required<T: std::str::FromStr<Err: std::fmt::Display>>(answer: &str) -> Resul
 
 #[cfg(test)]
 mod tests {
+    use bulkhead_net::{Authority, cluster::Pin};
+    use bulkhead_protocol::Key;
     use clap::Parser;
+    use secrecy::ExposeSecret;
+    use time::OffsetDateTime;
 
     use super::*;
 
@@ -290,5 +326,28 @@ mod tests {
         );
         let error = install("--role node").complete(None, &dir).unwrap_err();
         assert!(error.to_string().contains("--identity"), "{error}");
+    }
+
+    #[test]
+    fn a_token_makes_a_worker_of_the_server_that_it_names() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = DataDir::new(scratch.path().into()).unwrap();
+        let ca = Authority::generate("test", OffsetDateTime::now_utc()).unwrap();
+        let token = Token {
+            server: "site.example:443".parse().unwrap(),
+            pin: Pin::of(ca.certificate()).unwrap(),
+            secret: Key::random(),
+        };
+        let option = format!("--token {}", token.encode().expose_secret());
+        for (more, server) in [("", "site.example:443"), ("--server b:1", "b:1")] {
+            let mut worker = install(&format!("{option} {more}"));
+            assert_eq!(worker.complete(None, &dir).unwrap(), Role::Node);
+            let node = worker.planned_config(&dir).unwrap().node;
+            assert_eq!(node.address, Some(WORKER_ADDRESS));
+            assert_eq!(node.server.unwrap().to_string(), server);
+            assert_eq!(worker.token.unwrap().server.to_string(), server);
+        }
+        let mut server = install(&format!("{option} --role server"));
+        assert!(server.complete(None, &dir).is_err());
     }
 }

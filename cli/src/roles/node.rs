@@ -1,35 +1,42 @@
 //! `bulkhead node run`, and the identity that a node keeps once it is enrolled.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     num::NonZeroU64,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use bulkhead_net::{Identity, SigningRequest};
+use bulkhead_net::{
+    SigningRequest,
+    cluster::{Address, Credentials},
+};
+use bulkhead_node::{NodeIdentity, Server, ServerError};
 use bulkhead_offline_bundle::Installation;
+use bulkhead_server::admin::LOCAL_NODE;
 use nix::sys::signal::Signal;
-use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
 
 use super::{RoleOptions, confine::set_limits, gateway, server::reachable};
 use crate::{
     admin,
-    config::{ConfigFile, read_small_file},
-    data_dir::{DataDir, replace_file},
+    config::{Config, ConfigFile},
+    data_dir::DataDir,
     host::gateway_user,
     images::GuestOptions,
+    join,
     signals::stop_token,
     up::first_use,
 };
 
-const IDENTITY_VERSION: u32 = 1;
+/// Where a node on a host of its own listens, unless it is told otherwise.
+pub const WORKER_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8444);
 
 #[derive(Debug, clap::Args)]
 pub struct Node {
-    /// Where the server listens [default: as in the configuration]
-    #[arg(long, value_name = "ADDR")]
-    server: Option<SocketAddr>,
+    /// Where the server listens [default: as in the configuration, or in the node's token]
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Option<Address>,
     /// Where to listen for the server [default: as in the configuration, or a free port on loopback]
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
@@ -50,16 +57,12 @@ impl Node {
         gateway_user()?;
         let config = self.config.load(dir)?;
         self.guests.settle(&config);
-        let server = self
-            .server
-            .or(config.node.server)
-            .unwrap_or(reachable(config.listen()));
-        let settings = config.node;
+        let settings = &config.node;
         let listen = self.listen.or(settings.address);
-        let identity = read_identity(&identity_path(dir))
-            .context("the node is not enrolled: run `bulkhead up`")?;
-        tokio::runtime::Runtime::new()?.block_on(async {
+        let outcome = tokio::runtime::Runtime::new()?.block_on(async {
             let stop = stop_token()?;
+            let identity = valid_identity(dir, &config).await?;
+            let server = (self.server).unwrap_or_else(|| server_address(&identity, &config));
             let prepared = self.guests.prepare(&stop).await?;
             let config = bulkhead_node::Config {
                 dir: dir.node(),
@@ -83,7 +86,12 @@ impl Node {
                 gateway: gateway::command(dir, &self.role),
             };
             Ok(bulkhead_node::run(config, stop).await?)
-        })
+        });
+        // No server will ask for these VMs again, nor renew their tenants' key leases.
+        if outcome.as_ref().is_err_and(is_revoked) {
+            tokio::runtime::Runtime::new()?.block_on(bulkhead_node::tear_down(&dir.node()))?;
+        }
+        outcome
     }
 }
 
@@ -104,7 +112,7 @@ pub struct Enrol {
 impl Enrol {
     pub async fn run(self, dir: &DataDir) -> Result<()> {
         ensure!(
-            self.name != first_use::NODE,
+            self.name != LOCAL_NODE,
             "that is the name of the node beside a server"
         );
         let output = std::path::absolute(&self.output)?;
@@ -113,38 +121,45 @@ impl Enrol {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct IdentityFile {
-    version: u32,
-    identity: Identity,
-}
-
 pub fn identity_path(dir: &DataDir) -> PathBuf {
-    dir.node().join("identity.json")
+    NodeIdentity::path(&dir.node())
 }
 
 /// Has the server certify a new key for the node `name`, and writes its identity to `path`.
 pub async fn enrol(admin: &admin::Client, name: &str, path: &Path) -> Result<()> {
     let SigningRequest { request, key } = SigningRequest::generate()?;
     let enrolment = admin.enrol(name, &request).await?;
-    let file = IdentityFile {
-        version: IDENTITY_VERSION,
-        identity: Identity {
-            certificate: enrolment.certificate,
-            key,
-            ca: enrolment.ca,
-        },
-    };
-    replace_file(path, &serde_json::to_vec(&file)?, 0o600)
+    Ok(NodeIdentity::new(enrolment, key, None).write(path)?)
 }
 
-pub fn read_identity(path: &Path) -> Result<Identity> {
-    // The parser's error could quote the key.
-    let file = serde_json::from_slice::<IdentityFile>(&read_small_file(path)?).ok();
-    let file = file.with_context(|| format!("{} is not a node's identity", path.display()))?;
-    ensure!(
-        file.version == IDENTITY_VERSION,
-        "its identity is from another version of Bulkhead"
-    );
-    Ok(file.identity)
+/// The server of the node in `dir`, called as that node.
+pub fn server_of(dir: &DataDir, config: &Config) -> Result<Server> {
+    let own = NodeIdentity::read(&identity_path(dir))?;
+    let credentials = Credentials::new(&own.identity)?;
+    Ok(Server::new(&credentials, server_address(&own, config))?)
+}
+
+fn server_address(own: &NodeIdentity, config: &Config) -> Address {
+    let named = config.node.server.as_ref().or(own.server.as_ref());
+    named.map_or_else(|| reachable(config.listen()).into(), Address::clone)
+}
+
+/// A host may have been switched off for longer than a certificate lasts.
+async fn valid_identity(dir: &DataDir, config: &Config) -> Result<NodeIdentity> {
+    let read = || {
+        NodeIdentity::read(&identity_path(dir))
+            .context("the node is not enrolled: run `bulkhead up` or `bulkhead node join`")
+    };
+    if read()?.has_expired(OffsetDateTime::now_utc()) {
+        ensure!(dir.has_server(), join::EXPIRED);
+        first_use::enrol_node(&admin::Client::new(dir.path()), dir, config).await?;
+    }
+    read()
+}
+
+pub fn is_revoked(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(bulkhead_node::Error::Server(ServerError::Revoked))
+    )
 }

@@ -1,44 +1,76 @@
 //! What takes a started server to an appliance that apps can use. Each step can be repeated.
 
 use anyhow::{Context, Result};
-use bulkhead_protocol::node::VmmKind;
-use bulkhead_server::admin::{NewApiKey, NodeState};
+use bulkhead_node::NodeIdentity;
+use bulkhead_protocol::{node::VmmKind, random_bytes};
+use bulkhead_server::admin::{LOCAL_NODE, NewApiKey, NodeInfo, NodeState};
 use secrecy::SecretString;
+use time::OffsetDateTime;
 
 use super::{POLL_INTERVAL, client_env};
 use crate::{
     admin,
+    config::Config,
     data_dir::{DataDir, replace_file},
     developer::{self, Problem},
     roles::node,
 };
 
-/// The name of the node that `up` runs.
-pub const NODE: &str = "local";
 const TENANT: &str = "default";
 /// Refusals that an appliance in good order gives, because of how it has been used.
-const NO_FAULT: [&str; 5] = [
+const NO_FAULT: [&str; 6] = [
     "key_revoked",
     "key_unavailable",
     "no_capacity",
+    "node_unavailable",
     "quota_exceeded",
     "rate_limited",
 ];
 
-pub async fn enrol_node(admin: &admin::Client, dir: &DataDir) -> Result<()> {
-    let is_known = admin.nodes().await?.iter().any(|node| node.name == NODE);
-    if is_known && node::identity_path(dir).exists() {
-        return Ok(());
+/// Gives the node beside this server a valid certificate, if it has none.
+pub async fn enrol_node(admin: &admin::Client, dir: &DataDir, config: &Config) -> Result<()> {
+    let path = node::identity_path(dir);
+    let is_valid =
+        || NodeIdentity::read(&path).is_ok_and(|own| !own.has_expired(OffsetDateTime::now_utc()));
+    let is_first_hosts = |node: &NodeInfo| node.name == LOCAL_NODE && node.heartbeat_at.is_some();
+    let name = match own_node(admin, dir).await? {
+        Some(own) if is_valid() || own.state == NodeState::Revoked => return Ok(()),
+        Some(own) => own.name,
+        // Two hosts must never be one node, and this may be a site's second server.
+        None if config.database_url.is_some()
+            && admin.nodes().await?.iter().any(is_first_hosts) =>
+        {
+            format!("{LOCAL_NODE}-{}", hex::encode(random_bytes::<3>()))
+        }
+        None => LOCAL_NODE.into(),
+    };
+    node::enrol(admin, &name, &path).await
+}
+
+/// The node beside this server, if it is enrolled.
+pub async fn own_node(admin: &admin::Client, dir: &DataDir) -> Result<Option<NodeInfo>> {
+    let own = NodeIdentity::read(&node::identity_path(dir)).ok();
+    let id = own.and_then(|own| own.node());
+    let mut nodes = admin.nodes().await?.into_iter();
+    Ok(nodes.find(|node| Some(node.id) == id))
+}
+
+/// Returns how many sandboxes it had.
+pub async fn suspend_own_node(admin: &admin::Client, dir: &DataDir) -> Result<u32> {
+    match own_node(admin, dir).await? {
+        Some(own) if own.state != NodeState::Revoked => admin.suspend_node(&own.name).await,
+        _ => Ok(0),
     }
-    node::enrol(admin, NODE, &node::identity_path(dir)).await
 }
 
 /// Waits for the node, which may have to boot its templates first.
-pub async fn ready_vmm(admin: &admin::Client) -> Result<VmmKind> {
+pub async fn ready_vmm(admin: &admin::Client, dir: &DataDir) -> Result<VmmKind> {
     loop {
-        let mut nodes = admin.nodes().await?.into_iter();
-        let ready = nodes.find(|node| node.name == NODE && node.state == NodeState::Ready);
-        match ready.and_then(|node| node.vmm) {
+        let own = own_node(admin, dir).await?;
+        match own
+            .filter(|own| own.state.is_heard())
+            .and_then(|own| own.vmm)
+        {
             Some(vmm) => return Ok(vmm),
             None => tokio::time::sleep(POLL_INTERVAL).await,
         }

@@ -12,23 +12,17 @@
 
 pub mod client_env;
 pub mod first_use;
-mod supervisor;
+pub mod supervisor;
 
-use std::{
-    ffi::{OsStr, OsString},
-    io::Write,
-    net::SocketAddr,
-    time::Duration,
-};
+use std::{io::Write, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bulkhead_offline_bundle::Installation;
 use bulkhead_protocol::node::VmmKind;
-use clap::ValueEnum;
 use nix::sys::stat::{Mode, umask};
 use tokio::{net::TcpSocket, sync::mpsc};
 
-use self::supervisor::{Role, Supervised};
+use self::supervisor::{Options, Role, Supervised};
 use crate::{
     admin,
     config::{Config, ConfigFile},
@@ -102,12 +96,7 @@ impl Up {
     }
 
     fn check_host(&self, dir: &DataDir, config: &Config) -> Result<()> {
-        let installed = Installation::on_this_host().state().ok().flatten();
-        ensure!(
-            installed.is_none_or(|installed| installed.data_dir != dir.path()),
-            "{} belongs to the installed appliance: run `systemctl start bulkhead`, or choose another --data-dir",
-            dir.path().display()
-        );
+        require_not_installed(dir)?;
         host::require_node_programs(self.guests.vmm)?;
         if config.database_url.is_none() {
             postgres::find_programs(dir)?;
@@ -116,28 +105,25 @@ impl Up {
     }
 
     /// The options of this command that `role` needs.
-    fn arguments(&self, role: Role, listen: SocketAddr) -> Vec<OsString> {
-        let mut options = vec![("--log-format", self.logging.format.and_then(value_name))];
-        let config = ("--config", self.config.path.clone().map(Into::into));
+    fn options(&self, role: Role, listen: SocketAddr) -> Options {
+        let options = Options::of(self.logging);
         match role {
-            Role::Postgres => {}
-            Role::Server => options.extend([config, ("--listen", Some(listen.to_string().into()))]),
-            Role::Node => options.extend([
-                config,
-                ("--server", Some(reachable(listen).to_string().into())),
-                ("--vmm", value_name(self.guests.vmm)),
-                (
-                    "--firecracker-dir",
-                    self.guests.firecracker_dir.clone().map(Into::into),
-                ),
-                ("--cache-dir", Some(self.guests.cache.dir.clone().into())),
-            ]),
+            Role::Postgres => options,
+            Role::Server => options.config(&self.config).with("--listen", listen),
+            Role::Node => (options.config(&self.config).guests(&self.guests))
+                .with("--server", reachable(listen)),
         }
-        let join = |(name, value): (&str, Option<OsString>)| {
-            Some([name.into(), value?].join(OsStr::new("=")))
-        };
-        options.into_iter().filter_map(join).collect()
     }
+}
+
+pub fn require_not_installed(dir: &DataDir) -> Result<()> {
+    let installed = Installation::on_this_host().state().ok().flatten();
+    ensure!(
+        installed.is_none_or(|installed| installed.data_dir != dir.path()),
+        "{} belongs to the installed appliance: run `systemctl start bulkhead`, or choose another --data-dir",
+        dir.path().display()
+    );
+    Ok(())
 }
 
 /// The roles that have been started so far.
@@ -158,7 +144,7 @@ impl Appliance<'_> {
         Supervised::start(
             role,
             self.dir,
-            self.up.arguments(role, self.listen),
+            self.up.options(role, self.listen),
             self.failures.clone(),
         )
     }
@@ -178,13 +164,13 @@ impl Appliance<'_> {
         while self.admin.nodes().await.is_err() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        first_use::enrol_node(&self.admin, self.dir)
+        first_use::enrol_node(&self.admin, self.dir, config)
             .await
             .context("cannot enrol the node")?;
 
         self.node = Some(self.supervise(Role::Node));
         let url = format!("https://{}", reachable(self.listen));
-        let vmm = first_use::ready_vmm(&self.admin).await?;
+        let vmm = first_use::ready_vmm(&self.admin, self.dir).await?;
         first_use::admit_client(&self.admin, self.dir, &url).await?;
 
         let vmm = match vmm {
@@ -207,7 +193,7 @@ impl Appliance<'_> {
         let mut suspended = Ok(());
         if let Some(node) = self.node {
             if roles_work {
-                suspended = suspend_all(&self.admin).await;
+                suspended = suspend_all(first_use::suspend_own_node(&self.admin, self.dir)).await;
             }
             node.stop().await;
         }
@@ -216,26 +202,19 @@ impl Appliance<'_> {
             role.stop().await;
         }
         torn_down.context("cannot remove all that the node had set up")?;
-        suspended.context(
-            "some sandboxes were not suspended, and will come back from their last snapshots",
-        )
+        suspended
     }
 }
 
-async fn suspend_all(admin: &admin::Client) -> Result<()> {
+pub async fn suspend_all(suspend: impl Future<Output = Result<u32>>) -> Result<()> {
     tracing::info!("suspending all sandboxes; another signal skips this");
-    let suspended = stop_token()?
-        .run_until_cancelled_owned(admin.suspend_node(first_use::NODE))
-        .await;
-    suspended.context("interrupted")?.map(drop)
-}
-
-fn value_name(value: impl ValueEnum) -> Option<OsString> {
-    Some(value.to_possible_value()?.get_name().into())
+    let suspended = stop_token()?.run_until_cancelled_owned(suspend).await;
+    (suspended.context("interrupted").flatten().map(drop))
+        .context("some sandboxes were not suspended, and will come back from their last snapshots")
 }
 
 /// Binds without listening. That keeps a port from being handed out, yet lets each server bind it.
-fn reserve(address: SocketAddr) -> std::io::Result<TcpSocket> {
+pub fn reserve(address: SocketAddr) -> std::io::Result<TcpSocket> {
     let socket = if address.is_ipv4() {
         TcpSocket::new_v4()
     } else {

@@ -1,7 +1,7 @@
 //! Keeps one role running as a child process.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fmt, fs,
     path::PathBuf,
     process::Stdio,
@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use clap::ValueEnum;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -22,7 +23,9 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{data_dir::DataDir, roles::postgres};
+use crate::{
+    config::ConfigFile, data_dir::DataDir, images::GuestOptions, logging::Logging, roles::postgres,
+};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
@@ -58,6 +61,39 @@ impl fmt::Display for Role {
     }
 }
 
+/// Those of the supervisor's own options that it passes on to a role.
+pub struct Options(Vec<OsString>);
+
+impl Options {
+    pub fn of(logging: Logging) -> Self {
+        Self(Vec::new()).add("--log-format", logging.format.and_then(value_name))
+    }
+
+    pub fn config(self, config: &ConfigFile) -> Self {
+        self.add("--config", config.path.as_ref())
+    }
+
+    pub fn guests(self, guests: &GuestOptions) -> Self {
+        self.add("--vmm", value_name(guests.vmm))
+            .add("--firecracker-dir", guests.firecracker_dir.as_ref())
+            .add("--cache-dir", Some(&guests.cache.dir))
+    }
+
+    pub fn with(self, name: &str, value: impl fmt::Display) -> Self {
+        self.add(name, Some(value.to_string()))
+    }
+
+    fn add(mut self, name: &str, value: Option<impl AsRef<OsStr>>) -> Self {
+        let option = value.map(|value| [name.as_ref(), value.as_ref()].join(OsStr::new("=")));
+        self.0.extend(option);
+        self
+    }
+}
+
+fn value_name(value: impl ValueEnum) -> Option<String> {
+    Some(value.to_possible_value()?.get_name().into())
+}
+
 /// A role that is restarted whenever it ends, until it is stopped.
 pub struct Supervised {
     pid: watch::Receiver<Option<u32>>,
@@ -70,7 +106,7 @@ impl Supervised {
     pub fn start(
         role: Role,
         dir: &DataDir,
-        arguments: Vec<OsString>,
+        Options(arguments): Options,
         failures: mpsc::Sender<anyhow::Error>,
     ) -> Self {
         // Not the binary's path: a restart must run this version, even if that file was replaced.

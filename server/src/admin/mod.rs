@@ -16,6 +16,8 @@
 //! | `POST /network` | [`NetworkRequest`] | the rules concerned, or an explanation |
 //! | `GET /nodes` | | [`NodeInfo`]s |
 //! | `POST /nodes` | [`NewNode`] | [`Enrolment`] |
+//! | `POST /nodes/tokens` | [`NewNodeToken`] | [`NodeToken`] |
+//! | `POST /nodes/revoke` | [`Named`] | [`NodeInfo`] |
 //! | `POST /nodes/suspend` | [`Named`] | how many sandboxes it suspended |
 //! | `GET /vmm-versions` | | the VMM versions that snapshots were made on |
 //! | `GET /metrics` | | the metrics, as text |
@@ -30,11 +32,13 @@
 mod host_act;
 pub(crate) mod key;
 mod network;
+mod nodes;
 pub(crate) mod routes;
 mod socket;
 
 use std::fmt;
 
+pub use bulkhead_protocol::membership::Enrolment;
 use bulkhead_protocol::{ApiKeyId, NodeId, node::VmmKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -52,7 +56,10 @@ pub use crate::{
     audit::{AuditEntry, ChainReport},
     error::{Code, Problem},
     keys::{KeyDetails, KeyState, NewCredential, NewProvider},
-    nodes::{Enrolment, Report},
+    nodes::{
+        LOCAL as LOCAL_NODE, Report,
+        tokens::{NewNodeToken, NodeToken},
+    },
     paging::{Page, PageQuery},
     people::links::SignInLink,
     tenants::{Quotas, Settings, Tenant},
@@ -111,6 +118,10 @@ pub struct NodeInfo {
     pub vmm: Option<VmmKind>,
     #[serde(with = "time::serde::rfc3339::option")]
     pub heartbeat_at: Option<OffsetDateTime>,
+    #[serde(default, with = "time::serde::rfc3339::option")]
+    pub certified_until: Option<OffsetDateTime>,
+    /// Why its last heartbeat was refused.
+    pub refusal: Option<String>,
     pub report: Option<Report>,
 }
 
@@ -126,6 +137,16 @@ pub enum NodeState {
     Lost,
     /// Its certificates are refused.
     Revoked,
+}
+
+impl NodeState {
+    /// Its heartbeats are being accepted, whether or not it takes new sandboxes.
+    pub fn is_heard(self) -> bool {
+        !matches!(
+            self,
+            Self::Enrolled | Self::Silent | Self::Lost | Self::Revoked
+        )
+    }
 }
 
 impl fmt::Display for NodeState {

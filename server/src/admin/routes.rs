@@ -9,9 +9,8 @@ use axum::{
 use time::OffsetDateTime;
 
 use super::{
-    ApiKey, AuditEntry, AuditQuery, ChainReport, CreatedApiKey, Enrolment, Named, NewApiKey,
-    NewLoginLink, NewNode, NodeInfo, Page, PageQuery, Portal, Revocation, SignInLink, Tenant,
-    TenantChange,
+    ApiKey, AuditEntry, AuditQuery, ChainReport, CreatedApiKey, Named, NewApiKey, NewLoginLink,
+    Page, PageQuery, Portal, Revocation, SignInLink, Tenant, TenantChange,
 };
 use crate::{
     Actor::Operator,
@@ -23,11 +22,8 @@ use crate::{
     api_keys,
     audit::{self, Chain, Filter},
     backup, custody,
-    manage::{
-        admin_keys::{self, CreatedAdminKey, NewAdminKey},
-        fleet,
-    },
-    nodes, people, snapshots, tenants,
+    manage::admin_keys::{self, CreatedAdminKey, NewAdminKey},
+    people, snapshots, tenants,
 };
 
 pub(crate) fn router(app: &App) -> Router {
@@ -42,8 +38,7 @@ pub(crate) fn router(app: &App) -> Router {
         .route("/login-links", post(create_login_link))
         .route("/keys", get(super::key::list).post(super::key::act))
         .route("/network", post(super::network::act))
-        .route("/nodes", get(list_nodes).post(enrol_node))
-        .route("/nodes/suspend", post(suspend_node))
+        .merge(super::nodes::routes())
         .route("/vmm-versions", get(list_vmm_versions))
         .route("/metrics", get(api::status::metrics))
         .route("/ca", get(certificate_authority))
@@ -139,30 +134,6 @@ async fn create_login_link(
         None => Chain::Operator,
     };
     people::links::create_as_root(&app, realm).await.map(Json)
-}
-
-async fn list_nodes(State(app): State<App>) -> Result<Json<Vec<NodeInfo>>> {
-    let nodes = nodes::list(&mut *app.db.lookup().await?).await?;
-    let describe = |node: nodes::Node| NodeInfo {
-        state: node.state(app.started_at),
-        id: node.id,
-        name: node.name,
-        vmm: node.report.as_ref().map(|report| report.platform.vmm),
-        heartbeat_at: node.heartbeat_at,
-        report: node.report,
-    };
-    Ok(Json(nodes.into_iter().map(describe).collect()))
-}
-
-async fn enrol_node(State(app): State<App>, Json(new): Json<NewNode>) -> Result<Json<Enrolment>> {
-    Ok(Json(
-        nodes::enrol(&app, &Operator, &new.name, &new.request).await?,
-    ))
-}
-
-async fn suspend_node(State(app): State<App>, Json(node): Json<Named>) -> Result<Json<u32>> {
-    let node = nodes::named(&app, &node.name).await?;
-    fleet::suspend_node(&app, &Operator, node).await.map(Json)
 }
 
 async fn list_vmm_versions(State(app): State<App>) -> Result<Json<Vec<String>>> {

@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 use time::{Duration, OffsetDateTime};
 
 use super::site;
-use crate::{App, Error, Result, app::locked, manage::trust, nodes};
+use crate::{App, Error, Result, app::locked, manage::trust};
 
 const ISSUER_LIFETIME: Duration = Duration::days(7);
 
@@ -22,8 +22,6 @@ pub(crate) fn for_guests(app: &App) -> String {
 
 /// What a node's gateway needs for all of its sandboxes. It gets a new authority every time.
 pub(crate) async fn equip(app: &App, node: NodeId) -> Result<Site> {
-    // A certificate outlives its node's enrolment.
-    nodes::get(&mut *app.db.lookup().await?, node).await?;
     let (name, now) = (
         format!("Bulkhead gateway {node}"),
         OffsetDateTime::now_utc(),

@@ -11,8 +11,11 @@ use crate::{
 
 /// A sandbox that the node runs or is starting. Any other answers like an unknown one.
 pub(crate) async fn hosted(app: &App, node: NodeId, id: SandboxId) -> Result<Sandbox> {
-    let query =
-        sqlx::query_as("SELECT * FROM sandboxes WHERE id = $1 AND node_id = $2 AND holds_memory");
+    // A call that waits for an approval may outlast its node's enrolment.
+    let query = sqlx::query_as(
+        "SELECT * FROM sandboxes WHERE id = $1 AND holds_memory
+         AND node_id = (SELECT id FROM nodes WHERE id = $2 AND revoked_at IS NULL)",
+    );
     let query = query.bind(id).bind(node);
     let found = query.fetch_optional(&mut *app.db.lookup().await?).await?;
     found.ok_or_else(sandboxes::not_found)

@@ -34,13 +34,6 @@ const PATIENCE: Duration = Duration::from_secs(2 * 60 * 60);
 #[derive(Debug, Clone, Default)]
 pub struct Connections(Arc<Mutex<HashMap<NodeId, (SocketAddr, cluster::Client)>>>);
 
-impl Connections {
-    /// A node that restarts may listen somewhere else.
-    pub fn heard_from(&self, node: NodeId, address: SocketAddr) {
-        locked(&self.0).retain(|id, (known, _)| *id != node || *known == address);
-    }
-}
-
 #[derive(Debug, Clone)]
 pub struct NodeClient {
     node: NodeId,
@@ -49,22 +42,22 @@ pub struct NodeClient {
 }
 
 impl NodeClient {
+    /// The row is read every time: another server may have revoked the node, or heard that it has
+    /// restarted at another address.
     pub async fn of(app: &App, node: NodeId) -> Result<Self> {
+        let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
         let connections = app.lifecycle.connections.clone();
-        let known = locked(&connections.0).get(&node).cloned();
-        let (_, http) = match known {
-            Some(known) => known,
-            None => {
-                let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
-                let address = found.report.ok_or_else(error::unavailable)?.address;
-                let http = cluster::node_client(&app.cluster_identity, node, address)
-                    .map_err(Error::internal)?;
-                locked(&connections.0)
-                    .entry(node)
-                    .or_insert((address, http))
-                    .clone()
-            }
+        let mut open = locked(&connections.0);
+        let known = open.remove(&node);
+        let report = found.report.filter(|_| !found.revoked);
+        let address = report.ok_or_else(error::unavailable)?.address;
+        let http = match known {
+            Some((known, http)) if known == address => http,
+            _ => cluster::node_client(&app.cluster_identity, node, address)
+                .map_err(Error::internal)?,
         };
+        open.insert(node, (address, http.clone()));
+        drop(open);
         Ok(Self {
             node,
             http,

@@ -5,22 +5,25 @@
 //!                           ▲──────────── heartbeat ────┴──────────────────┘
 //! ```
 
-mod enrolment;
+pub(crate) mod admission;
+pub mod enrolment;
+pub mod tokens;
 
 use std::net::SocketAddr;
 
 use bulkhead_protocol::{
     NodeId,
-    node::{self, Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE},
+    node::{Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE},
     software::Versions,
 };
 use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, PgConnection, types::Json};
 use time::OffsetDateTime;
 
-pub use self::enrolment::Enrolment;
-pub(crate) use self::enrolment::enrol;
-use crate::{App, Code, Error, Result, admin::NodeState, lifecycle};
+use crate::{App, Error, Result, admin::NodeState, lifecycle};
+
+/// The name of the node beside a site's first server.
+pub const LOCAL: &str = "local";
 
 #[derive(Debug, Clone, FromRow)]
 pub struct Node {
@@ -108,12 +111,6 @@ pub(crate) async fn heartbeat(
     from: SocketAddr,
     mut beat: Heartbeat,
 ) -> Result<Lease> {
-    if beat.version != node::VERSION {
-        let (theirs, ours) = (beat.version, node::VERSION);
-        return Err(Error::invalid(format!(
-            "the node speaks version {theirs} and the server {ours}; upgrade the older one"
-        )));
-    }
     if beat.address.ip().is_unspecified() {
         beat.address.set_ip(from.ip().to_canonical());
     }
@@ -126,14 +123,13 @@ pub(crate) async fn heartbeat(
         templates: beat.templates.clone(),
         versions: beat.versions.clone(),
     };
-    let updated = sqlx::query("UPDATE nodes SET heartbeat_at = now(), report = $2 WHERE id = $1")
+    let updated = sqlx::query("UPDATE nodes SET heartbeat_at = now(), report = $2, refusal = NULL WHERE id = $1 AND revoked_at IS NULL")
         .bind(node)
         .bind(Json(report))
         .execute(app.db.pool())
         .await?;
     if updated.rows_affected() == 0 {
-        let detail = "this node is not enrolled; enrol it again";
-        return Err(Error::new(Code::Unauthenticated, detail));
+        return Err(admission::revoked());
     }
     if app.trial.is_on() {
         return Ok(Lease::default());

@@ -32,7 +32,6 @@ struct Placed {
 
 /// Answers at once, and leaves repairs to the background.
 pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease> {
-    app.lifecycle.connections.heard_from(node, beat.address);
     let mut vms: HashMap<SandboxId, VmStatus> =
         beat.vms.into_iter().map(|vm| (vm.sandbox, vm)).collect();
     let mut db = app.db.lookup().await?;
