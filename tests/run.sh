@@ -78,6 +78,11 @@ firecracker)
         --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: "$@"
     ;;
 bench | bench-firecracker)
+    # Its nodes are simulated, so it needs no VM.
+    if [[ $mode == bench ]] && [[ $# == 0 || " $* " == *" placement "* ]]; then
+        run test --release --package bulkhead-server --lib -- --ignored --nocapture benchmark::placement
+        [[ $* != placement ]] || exit 0
+    fi
     if [[ $mode == bench-firecracker ]] || has_kvm; then
         use_firecracker
     fi

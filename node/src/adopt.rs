@@ -6,12 +6,13 @@ use futures::future::join_all;
 
 use crate::{
     Node, error::Result, sandbox::Running, storage::Container, system::cgroup::Cgroup, vm,
-    vmm::jail::Jail,
+    vmm::jail::Jail, watchdog,
 };
 
 /// Takes over the VMs that belong to a sandbox, and ends the rest: warm ones, those that were
 /// still starting, and those whose container has failed.
 pub async fn adopt_or_sweep(node: &Arc<Node>, cgroup: &Cgroup) -> Result<()> {
+    watchdog::dismiss(cgroup).await?;
     let jails = node.storage.containers().into_iter().flat_map(|container| {
         container
             .jails()

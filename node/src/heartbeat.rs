@@ -9,11 +9,11 @@ use std::{
 
 use bulkhead_protocol::{
     membership::Greeting,
-    node::{ContainerId, HEARTBEAT_INTERVAL, Heartbeat, LocalSnapshot, Verdict},
+    node::{HEARTBEAT_INTERVAL, Heartbeat, LocalSnapshot},
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{Node, Server, ServerError, error::with_causes, system::blocking};
+use crate::{Node, Server, ServerError, answer, error::with_causes};
 
 /// Without a lease every VM is frozen, so the node asks more often.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
@@ -29,11 +29,7 @@ pub async fn run(node: &Arc<Node>, server: &Server, listening: SocketAddr) -> Se
         let pause = match server.heartbeat(&report(node, address)).await {
             Ok(lease) => {
                 last_failure = None;
-                node.lease.renew(sent);
-                for (container, verdict) in lease.containers {
-                    tokio::spawn(obey(node.clone(), container, verdict, sent));
-                }
-                tokio::spawn(evict(node.clone(), lease.evict));
+                answer::accept(node, lease, sent).await;
                 HEARTBEAT_INTERVAL
             }
             Err(revoked @ ServerError::Revoked) => return revoked,
@@ -75,6 +71,7 @@ fn report(node: &Node, address: SocketAddr) -> Heartbeat {
         clock_millis: greeting.clock_millis,
         address,
         platform: node.launcher.platform().clone(),
+        older_vmms: node.launcher.older_versions(),
         encryption: node.storage.encryption,
         memory_mib: node.memory_mib,
         templates: node.templates.names(),
@@ -85,25 +82,5 @@ fn report(node: &Node, address: SocketAddr) -> Heartbeat {
             .collect(),
         containers: node.storage.on_disk(),
         saved,
-    }
-}
-
-async fn obey(node: Arc<Node>, container: ContainerId, verdict: Verdict, sent: Instant) {
-    if let Err(error) = node.storage.obey(container, verdict, sent).await {
-        tracing::error!(%container, ?verdict, error = error.for_log(), "cannot carry out a verdict");
-    }
-}
-
-async fn evict(node: Arc<Node>, snapshots: Vec<LocalSnapshot>) {
-    for container in node.storage.containers() {
-        for &LocalSnapshot { tenant, id } in snapshots
-            .iter()
-            .filter(|snapshot| snapshot.tenant == container.id.tenant)
-        {
-            let container = container.clone();
-            if let Err(error) = blocking(move || container.snapshots.evict(id)).await {
-                tracing::warn!(%tenant, snapshot = %id, error = error.for_log(), "cannot evict a snapshot");
-            }
-        }
     }
 }

@@ -1,7 +1,10 @@
 //! The run lease: a node that the server has not heard from must not run VMs, since the server
 //! may start their sandboxes elsewhere.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
 
 use bulkhead_protocol::node::RUN_LEASE;
 use tokio::{
@@ -18,7 +21,12 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 pub struct RunLease {
     expiry: watch::Sender<Instant>,
     held: watch::Receiver<bool>,
+    lapses: AtomicU64,
 }
+
+/// One unbroken stretch of holding the lease.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Term(u64);
 
 impl RunLease {
     /// Starts out lapsed.
@@ -42,13 +50,41 @@ impl RunLease {
                 }
             }
         });
-        Self { expiry, held }
+        Self {
+            expiry,
+            held,
+            lapses: AtomicU64::new(0),
+        }
     }
 
     /// The lease counts from when the heartbeat was sent, so it ends before the server thinks
     /// that it has, however late the answer came.
     pub fn renew(&self, sent: Instant) {
+        if self.has_run_out() {
+            self.lapses.fetch_add(1, Ordering::SeqCst);
+        }
         self.expiry.send_replace(sent + RUN_LEASE);
+    }
+
+    pub fn left(&self) -> Duration {
+        (self.expiry.borrow()).saturating_duration_since(Instant::now())
+    }
+
+    pub fn has_run_out(&self) -> bool {
+        self.left().is_zero()
+    }
+
+    pub fn term(&self) -> Term {
+        Term(self.lapses.load(Ordering::SeqCst))
+    }
+
+    /// Fails if the lease has lapsed since `term` was read, even if it is back: what the server
+    /// asked for then, it may since have had done elsewhere.
+    pub fn check(&self, term: Term) -> Result<()> {
+        match !self.has_run_out() && self.term() == term {
+            true => Ok(()),
+            false => Err(Error::NoLease),
+        }
     }
 
     pub fn is_held(&self) -> bool {
@@ -90,7 +126,7 @@ mod tests {
         lease.renew(Instant::now());
         lease.require().await.unwrap();
 
-        let mut changes = lease.watch();
+        let (mut changes, term) = (lease.watch(), lease.term());
         let nearly_over = Instant::now() + Duration::from_millis(20) - RUN_LEASE;
         lease.renew(nearly_over);
         changes.changed().await.unwrap();
@@ -99,5 +135,9 @@ mod tests {
 
         lease.renew(Instant::now());
         lease.require().await.unwrap();
+        assert!(lease.check(term).is_err());
+        let term = lease.term();
+        lease.renew(Instant::now());
+        lease.check(term).unwrap();
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `api`, `server`, `heartbeat`, `lease`, `identity` | Talking to the server |
-//! | `adopt`, `watchdog` | Dealing with what a dead node leaves |
+//! | `api`, `server`, `heartbeat`, `answer`, `lease`, `identity` | Talking to the server |
+//! | `adopt`, `watchdog`, `fence` | Dealing with what a dead node leaves |
 //! | `sandbox` | The task that owns a sandbox's VM |
 //! | `templates`, `pool` | Having something to restore, or something restored already |
 //! | `vm`, `guest` | Launching, capturing and talking to one VM |
@@ -13,9 +13,11 @@
 //! VMs and containers outlive this process. The next one finds them by their cgroups and mounts.
 
 mod adopt;
+mod answer;
 mod api;
 mod built;
 mod error;
+mod fence;
 mod gateway;
 mod guest;
 mod heartbeat;
@@ -163,7 +165,7 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<()> {
     tracing::info!(%address, vmm = %node.launcher.platform().vmm, encryption = %node.storage.encryption, "the node is ready");
     tokio::select! {
         () = cluster::serve_node(listener, &credentials, api::router(node.clone()), shutdown) => Ok(()),
-        failed = watchdog::keep_running(&instance, &config.watchdog_arguments) => failed,
+        failed = watchdog::keep_running(&instance, &config.watchdog_arguments, &node.lease) => failed,
         failed = node.gateway.keep_running(&config.gateway, &node.lease) => failed,
         never = relay => never,
         revoked = heartbeat::run(&node, &server, address) => Err(revoked.into()),

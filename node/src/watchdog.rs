@@ -1,5 +1,6 @@
-//! A small process that outlives the node, and locks containers whose key lease has ended when
-//! the node does not. It saves nothing: their sandboxes fall back to their last snapshots.
+//! A small process that outlives the node, and enforces its leases when the node does not. It
+//! freezes the VMs when the run lease ends, and locks a container when its key lease ends. It saves
+//! nothing: the sandboxes in that container fall back to their last snapshots.
 
 use std::{
     ffi::OsString,
@@ -11,12 +12,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::sleep;
+use bulkhead_protocol::node::Encryption;
+use tokio::{net::unix::pipe, time::sleep};
 
 use crate::{
     error::{Context, Result},
-    host,
+    fence, host,
     instance::Instance,
+    lease::RunLease,
     storage::{Container, SAVE_PATIENCE},
     system::{blocking, cgroup::Cgroup, process::Process},
 };
@@ -31,10 +34,22 @@ const NODE_PATIENCE: Duration = SAVE_PATIENCE.saturating_add(Duration::from_secs
 pub async fn watchdog(dir: &Path) -> Result<()> {
     let instance = Instance::at(dir)?;
     let encryption = host::encryption();
-    let node = std::thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink()));
+    let deadline = fence::listen();
+    let node_is_gone = || deadline.has_changed().is_err();
+    tokio::select! {
+        done = keep_locking(&instance, encryption, node_is_gone) => done,
+        never = fence::enforce(&instance, encryption, deadline.clone()) => never,
+    }
+}
+
+async fn keep_locking(
+    instance: &Instance,
+    encryption: Encryption,
+    node_is_gone: impl Fn() -> bool,
+) -> Result<()> {
     loop {
-        let node_is_gone = node.is_finished();
-        let containers = Container::unlocked(&instance, encryption);
+        let node_is_gone = node_is_gone();
+        let containers = Container::unlocked(instance, encryption);
         if node_is_gone && containers.is_empty() {
             return Ok(());
         }
@@ -55,13 +70,23 @@ pub async fn watchdog(dir: &Path) -> Result<()> {
     }
 }
 
+/// Ends an earlier node's watchdog, which would go on freezing the VMs to be adopted.
+pub async fn dismiss(node_cgroup: &Cgroup) -> Result<()> {
+    node_cgroup.child(CGROUP).destroy().await
+}
+
 /// Keeps a watchdog running: this program, with `arguments`. Returns only if one cannot start.
-pub async fn keep_running(instance: &Instance, arguments: &[OsString]) -> Result<()> {
+pub async fn keep_running(
+    instance: &Instance,
+    arguments: &[OsString],
+    lease: &RunLease,
+) -> Result<()> {
     let cgroup = Cgroup::of(instance).child(CGROUP);
     cgroup.create()?;
     let log = instance.dir.join("watchdog.log");
     loop {
-        let (stdin, _held_while_we_live) = io::pipe().to("make a pipe")?;
+        let (stdin, pulses) = io::pipe().to("make a pipe")?;
+        let mut pulses = pipe::Sender::from_owned_fd(pulses.into()).to("make a pipe")?;
         // Not our own output: that would keep its reader waiting long after we have gone.
         let log = File::options()
             .create(true)
@@ -76,10 +101,8 @@ pub async fn keep_running(instance: &Instance, arguments: &[OsString]) -> Result
             .stdout(Stdio::null())
             .stderr(log);
         let cgroup = cgroup.clone();
-        blocking(move || Process::spawn(command, &cgroup, || Ok(())))
-            .await?
-            .exited()
-            .await;
+        let process = blocking(move || Process::spawn(command, &cgroup, || Ok(()))).await?;
+        tokio::join!(process.exited(), fence::pulse(&mut pulses, lease));
         tracing::warn!("the watchdog exited, and is started again");
         sleep(CHECK_INTERVAL).await;
     }

@@ -284,6 +284,9 @@ pub struct Heartbeat {
     /// Where the node listens.
     pub address: SocketAddr,
     pub platform: Platform,
+    /// Further versions of its VMM, whose memory images it can load.
+    #[serde(default)]
+    pub older_vmms: Vec<String>,
     pub encryption: Encryption,
     /// What the sizes of the node's sandboxes may add up to.
     pub memory_mib: u64,
@@ -363,6 +366,9 @@ pub struct Lease {
     pub evict: Vec<LocalSnapshot>,
     /// A container that is left out runs down the key lease that it has.
     pub containers: Vec<(ContainerId, Verdict)>,
+    /// VMs that no sandbox stands for. A node whose lease had lapsed ends them before it thaws any.
+    #[serde(default)]
+    pub stale: Vec<(SandboxId, Generation)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

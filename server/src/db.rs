@@ -1,11 +1,12 @@
 //! PostgreSQL: who may see which rows, and what happens while it is down.
 
-use std::time::Duration;
+use std::{convert::Infallible, sync::Mutex, time::Duration};
 
 use bulkhead_protocol::TenantId;
 use futures::future::BoxFuture;
 use sqlx::{
-    AssertSqlSafe, ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction,
+    AssertSqlSafe, ConnectOptions, Connection, Executor, PgConnection, PgPool, Postgres,
+    Transaction,
     migrate::Migrator,
     pool::PoolConnection,
     postgres::{PgConnectOptions, PgPoolOptions},
@@ -15,7 +16,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Error, Result, StartError, backup::import::Pending};
+use crate::{Error, Result, StartError, app::locked, backup::import::Pending};
 
 pub(crate) static MIGRATOR: Migrator = sqlx::migrate!("../migrations");
 
@@ -29,6 +30,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that has idled this long may have outlived its server, so it is tested first.
 const TEST_AFTER_IDLE: Duration = Duration::from_millis(100);
 
+/// Has PostgreSQL end the session of a server whose host has vanished, and so free its locks.
+pub(crate) const WATCH_PEER: &str = "
+    SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '25s'";
+
 pub type Tx = Transaction<'static, Postgres>;
 
 #[derive(Debug)]
@@ -36,6 +42,8 @@ pub struct Db {
     pool: PgPool,
     lookups: PgPool,
     up: watch::Sender<bool>,
+    /// When it last failed to answer.
+    failed_at: Mutex<Option<Instant>>,
 }
 
 impl Db {
@@ -64,6 +72,7 @@ impl Db {
             pool: pool(&options, CONNECTIONS),
             lookups: pool(&options, LOOKUP_CONNECTIONS),
             up: watch::Sender::new(true),
+            failed_at: Mutex::default(),
         })
     }
 
@@ -102,6 +111,23 @@ impl Db {
         *self.up.borrow()
     }
 
+    pub(crate) fn was_down_within(&self, period: Duration) -> bool {
+        locked(&self.failed_at).is_some_and(|at| at.elapsed() < period)
+    }
+
+    /// Drops `chores` when an outage begins, and starts them afresh when it ends. A query whose
+    /// host has vanished would otherwise wait for its answer for ever.
+    pub(crate) async fn between_outages<F: Future>(&self, chores: impl Fn() -> F) -> Infallible {
+        let mut up = self.up.subscribe();
+        loop {
+            up.wait_for(|up| *up).await.ok();
+            tokio::select! {
+                _ = chores() => {}
+                _ = up.wait_for(|up| !up) => {}
+            }
+        }
+    }
+
     /// Left alone, the pool would retry a dead server for its whole time-out.
     fn while_up<'a, T: Send>(
         &self,
@@ -130,6 +156,7 @@ impl Db {
                     }
                 }
                 Err(error) => {
+                    *locked(&self.failed_at) = Some(Instant::now());
                     if self.up.send_replace(false) {
                         tracing::error!(%error, "the database does not answer");
                     }
@@ -167,6 +194,9 @@ fn pool(options: &PgConnectOptions, connections: u32) -> PgPool {
         .min_connections(2)
         .acquire_timeout(ACQUIRE_TIMEOUT)
         .test_before_acquire(false)
+        .after_connect(|connection, _| {
+            Box::pin(async move { connection.execute(WATCH_PEER).await.map(drop) })
+        })
         .before_acquire(|connection, age| {
             Box::pin(async move {
                 Ok(age.idle_for < TEST_AFTER_IDLE || connection.ping().await.is_ok())

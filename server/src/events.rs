@@ -38,6 +38,8 @@ pub enum EventType {
     RolledBack,
     #[serde(rename = "sandbox.recovered")]
     Recovered,
+    #[serde(rename = "sandbox.moved")]
+    Moved,
     #[serde(rename = "sandbox.failed")]
     Failed,
     #[serde(rename = "sandbox.deleted")]
@@ -70,6 +72,7 @@ impl EventType {
             Self::Resumed => "sandbox.resume",
             Self::RolledBack => "sandbox.rollback",
             Self::Recovered => "sandbox.recover",
+            Self::Moved => "sandbox.move",
             Self::Failed => "sandbox.fail",
             Self::Deleted => "sandbox.delete",
             Self::SnapshotCreated => "snapshot.create",

@@ -42,6 +42,7 @@ mod reconciler;
 mod role;
 mod run;
 mod sandboxes;
+mod scheduling;
 mod snapshots;
 pub mod templates;
 mod tenants;

@@ -134,13 +134,7 @@ pub async fn run(
         tokio::join!(
             app.db.monitor(),
             crate::keys::watch(&app),
-            audit::keep_sealing(&app),
-            manage::chores(&app),
-            crate::connectors::chores(&app),
-            every(EXPIRY_INTERVAL, "expire sessions", || people::expire(&app)),
-            every(EXPIRY_INTERVAL, "expire keys", || {
-                idempotency::expire(&app)
-            }),
+            app.db.between_outages(|| database_chores(&app)),
             every(REISSUE_INTERVAL, "renew the certificate", || async {
                 reissued.send_replace(public_site().map_err(Error::internal)?);
                 Ok(())
@@ -154,6 +148,16 @@ pub async fn run(
     );
     stop(&app).await;
     Ok(())
+}
+
+async fn database_chores(app: &App) {
+    tokio::join!(
+        audit::keep_sealing(app),
+        manage::chores(app),
+        crate::connectors::chores(app),
+        every(EXPIRY_INTERVAL, "expire sessions", || people::expire(app)),
+        every(EXPIRY_INTERVAL, "expire keys", || idempotency::expire(app)),
+    );
 }
 
 /// Does a chore after every `period`, for ever.

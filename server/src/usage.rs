@@ -1,4 +1,5 @@
-//! What a tenant uses of its quotas. Read it under [`crate::tenants::lock`].
+//! What a tenant uses of its quotas. Read it under [`crate::tenants::lock`], before the
+//! transaction changes a sandbox: sandboxes are counted when it commits.
 
 use bulkhead_protocol::TenantId;
 use sqlx::PgConnection;
@@ -20,12 +21,11 @@ pub struct Usage {
 impl Usage {
     pub async fn of(db: &mut PgConnection, tenant: TenantId) -> Result<Self> {
         let usage = sqlx::query_as(
-            "SELECT count(*) FILTER (WHERE holds_memory) AS vms,
-                    coalesce(sum(vcpus) FILTER (WHERE holds_memory), 0) AS vcpus,
-                    coalesce(sum(memory_mib) FILTER (WHERE holds_memory), 0) AS memory_mib,
-                    coalesce(sum(disk_mib), 0)
+            "SELECT coalesce(max(vms), 0) AS vms, coalesce(max(vcpus), 0) AS vcpus,
+                    coalesce(max(memory_mib), 0) AS memory_mib,
+                    coalesce(max(disk_mib), 0)
                         + (SELECT coalesce(sum(size_mib), 0) FROM volumes WHERE tenant_id = $1) AS disk_mib
-             FROM sandboxes WHERE tenant_id = $1",
+             FROM tenant_loads WHERE tenant_id = $1",
         );
         Ok(usage.bind(tenant).fetch_one(db).await?)
     }

@@ -133,7 +133,7 @@ impl Appliance {
             _ if self.state.role.has_server() => {
                 let node = first_use::own_node(&self.admin, &self.dir).await?;
                 ensure!(
-                    node.is_some_and(|node| node.state.is_heard()),
+                    node.is_some_and(|node| node.state.is_up()),
                     "the server has not heard from it"
                 );
             }

@@ -68,7 +68,7 @@ pub async fn ready_vmm(admin: &admin::Client, dir: &DataDir) -> Result<VmmKind> 
     loop {
         let own = own_node(admin, dir).await?;
         match own
-            .filter(|own| own.state.is_heard())
+            .filter(|own| own.state.is_up())
             .and_then(|own| own.vmm)
         {
             Some(vmm) => return Ok(vmm),

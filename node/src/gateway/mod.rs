@@ -36,7 +36,7 @@ use crate::{
     },
 };
 
-const CGROUP: &str = "gateway";
+pub const CGROUP: &str = "gateway";
 const MAX_TASKS: u64 = 4096;
 /// Only a gateway that dies as it starts has to wait.
 const START_INTERVAL: Duration = Duration::from_secs(1);

@@ -159,10 +159,12 @@ impl Owner {
             return Err(Error::StaleGeneration(spent));
         }
         self.node.lease.require().await?;
+        let term = self.node.lease.term();
         let prepared = start::prepare(&self.node, start).await?;
         tracing::debug!(step = "node.start_prepared");
+        self.node.lease.check(term)?;
         self.stop(generation).await;
-        let running = prepared.launch(&self.node, self.id, generation).await?;
+        let running = (prepared.launch(&self.node, self.id, generation, term)).await?;
         tracing::debug!(step = "node.started");
         Ok(self.running.insert(running).started())
     }

@@ -13,6 +13,7 @@ use crate::{
     Node,
     error::{Error, Result},
     guest::Guest,
+    lease::Term,
     pool::Kind,
     storage::{Container, snapshots::Held},
     vm::{Origin, Vm},
@@ -117,6 +118,7 @@ impl Prepared {
         node: &Arc<Node>,
         sandbox: SandboxId,
         generation: Generation,
+        term: Term,
     ) -> Result<Running> {
         if self.container.ending.is_cancelled() {
             return Err(Error::ContainerClosing);
@@ -147,7 +149,8 @@ impl Prepared {
             for mount in self.mounts.iter().filter(|_| booted) {
                 vm.mount(mount.clone()).await?;
             }
-            record.write(&vm.jail).await
+            record.write(&vm.jail).await?;
+            node.lease.check(term)
         };
         if let Err(error) = finished.await {
             vm.destroy().await;

@@ -120,6 +120,19 @@ impl Storage {
         Ok(container)
     }
 
+    /// The part of [`Self::obey`] that cannot wait: from here on no VM in the container thaws.
+    pub fn end_if_due(&self, id: ContainerId, verdict: Verdict) {
+        match (self.get(id), verdict) {
+            (Some(container), Verdict::Destroy) => container.lost.cancel(),
+            (Some(container), Verdict::Keep { millis: 0 }) if !container.ending.is_cancelled() => {
+                // The watchdog goes by the file. Without it the lease merely runs down.
+                container.lease.expire_in(Duration::ZERO).ok();
+                container.ending.cancel();
+            }
+            _ => {}
+        }
+    }
+
     /// Carries out the server's answer to a heartbeat that was `sent` then.
     pub async fn obey(&self, id: ContainerId, verdict: Verdict, sent: Instant) -> Result<()> {
         match verdict {

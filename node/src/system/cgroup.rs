@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use nix::unistd::Pid;
+use nix::{sys::signal::Signal, unistd::Pid};
 
 use super::{files, process::Process, retry};
 use crate::{
@@ -109,6 +109,14 @@ impl Cgroup {
     /// The process in this cgroup, if it is alive.
     pub fn process(&self) -> Option<Process> {
         self.processes().into_iter().next()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        for process in self.processes() {
+            if let Err(error) = process.signal(signal) {
+                tracing::error!(%signal, error = error.for_log(), "cannot signal a process");
+            }
+        }
     }
 
     /// Kills what runs in the cgroup and removes it.

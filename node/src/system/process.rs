@@ -19,6 +19,7 @@ use nix::{
     libc,
     sys::{
         resource::{Resource, setrlimit},
+        signal::Signal,
         wait::{Id, WaitPidFlag, waitid},
     },
     unistd::{Pid, setsid, write},
@@ -104,19 +105,25 @@ impl Process {
     }
 
     pub async fn kill(&self) -> Result<()> {
+        self.signal(Signal::SIGKILL)?;
+        timeout(PATIENCE, self.exited()).await.to("end a process")
+    }
+
+    /// A process that has exited is no error.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
         let no_details = ptr::null::<libc::siginfo_t>();
         // SAFETY: the descriptor is open, and the kernel accepts a null pointer here.
         let sent = unsafe {
             libc::syscall(
                 libc::SYS_pidfd_send_signal,
                 self.pidfd.as_raw_fd(),
-                libc::SIGKILL,
+                signal as libc::c_int,
                 no_details,
                 0,
             )
         };
         match Errno::result(sent) {
-            Ok(_) | Err(Errno::ESRCH) => timeout(PATIENCE, self.exited()).await.to("end a process"),
+            Ok(_) | Err(Errno::ESRCH) => Ok(()),
             Err(errno) => Err(errno).to("signal a process"),
         }
     }

@@ -9,6 +9,7 @@ use bulkhead_protocol::{
     Part, Slot,
     node::{Platform, Size},
 };
+use nix::sys::signal::Signal;
 use tokio::sync::Semaphore;
 
 use super::{Vm, discard, volumes::EMPTY_SLOT_BYTES};
@@ -75,6 +76,12 @@ impl Launcher {
 
     pub fn platform(&self) -> &Platform {
         self.vmm.platform()
+    }
+
+    pub fn older_versions(&self) -> Vec<String> {
+        let older = self.older.iter().map(|vmm| vmm.platform());
+        let older = older.filter(|older| older.vmm == self.platform().vmm);
+        older.map(|older| older.vmm_version.clone()).collect()
     }
 
     /// The platform that loads a memory image from `made_on`, or else the one to boot on.
@@ -160,6 +167,8 @@ impl Launcher {
     pub async fn adopt(&self, jail: Jail) -> Result<Vm> {
         let process: Process = jail.cgroup.process().ok_or(Error::VmmExited)?;
         let guest = Guest::new(Namespace::of_process(process.pid()).await?);
+        // The watchdog may have stopped it. No gateway runs yet, so the guest reaches nothing.
+        process.signal(Signal::SIGCONT)?;
         let machine = self.vmm.connect(&jail, &process).await?;
         let mut vm = Vm::running(jail, guest, process, machine);
         vm.freeze().await?;

@@ -131,6 +131,12 @@ pub enum NodeState {
     /// It has never sent a heartbeat.
     Enrolled,
     Ready,
+    /// It runs its sandboxes, and takes no new ones.
+    Cordoned,
+    /// It is cordoned, and its sandboxes are being moved.
+    Draining,
+    /// It is cordoned, and nothing is lost if it stops.
+    Drained,
     /// Its run lease has lapsed, or this server has not heard from it yet.
     Silent,
     /// Its sandboxes may start elsewhere.
@@ -140,11 +146,11 @@ pub enum NodeState {
 }
 
 impl NodeState {
-    /// Its heartbeats are being accepted, whether or not it takes new sandboxes.
-    pub fn is_heard(self) -> bool {
-        !matches!(
+    /// Whether it holds a run lease.
+    pub fn is_up(self) -> bool {
+        matches!(
             self,
-            Self::Enrolled | Self::Silent | Self::Lost | Self::Revoked
+            Self::Ready | Self::Cordoned | Self::Draining | Self::Drained
         )
     }
 }

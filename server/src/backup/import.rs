@@ -31,7 +31,7 @@ const SETTLE: &str = "
     UPDATE sandboxes SET state = 'suspended', reason = 'It was restored from a backup.'
         WHERE state IN ('running', 'paused');
     UPDATE sandboxes SET saved_on_node = false WHERE saved_on_node;
-    UPDATE nodes SET heartbeat_at = NULL, report = NULL;
+    UPDATE nodes SET heartbeat_at = NULL, report = NULL, cordoned = false, draining = false;
     UPDATE store_usage SET has_garbage = true;
     DELETE FROM sessions;
     DELETE FROM sign_in_flows;

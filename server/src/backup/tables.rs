@@ -66,6 +66,10 @@ pub async fn obstacles(db: &mut PgConnection) -> sqlx::Result<Vec<(String, Strin
                UNION ALL
                SELECT 2, oid, relnamespace, oid, 'NO FORCE ROW LEVEL SECURITY', 'FORCE ROW LEVEL SECURITY'
                FROM pg_class WHERE relforcerowsecurity
+               UNION ALL
+               SELECT 3, t.oid, relnamespace, c.oid, format('DISABLE TRIGGER %I', tgname),
+                      format('ENABLE TRIGGER %I', tgname)
+               FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid WHERE NOT tgisinternal
          ) AS obstacles (stage, id, namespace, relation, lift, put_back)
          JOIN pg_namespace n ON n.oid = namespace
          WHERE nspname = current_schema() ORDER BY stage, id",

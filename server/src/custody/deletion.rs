@@ -14,7 +14,9 @@ use crate::{
     Actor, App, Error, Result,
     audit::{self, Chain, Entry},
     backup::hold,
-    keys, tenants,
+    keys,
+    scheduling::placement,
+    tenants,
 };
 
 pub async fn delete_tenant(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
@@ -35,6 +37,7 @@ pub async fn delete_tenant(app: &App, actor: &Actor, tenant: TenantId) -> Result
     for chain in [Chain::Tenant(tenant), Chain::Operator] {
         audit::record(app, &mut tx, chain, actor, entry.clone()).await?;
     }
+    placement::lock(&mut tx).await?;
     tx.commit().await?;
 
     let erased = async {

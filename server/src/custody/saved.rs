@@ -27,6 +27,8 @@ use crate::{
     snapshots::{self, Order, SnapshotKind},
 };
 
+const NODE_LOST: &str = " Its node was lost, so it resumes from its last snapshot.";
+
 /// For a sandbox whose VM is gone. Returns whether a lock explains that or a rekey stands in the
 /// way, in which case the sandbox is now suspended and there is nothing to recover.
 pub async fn suspend_if_locked(claim: &mut Claim) -> Result<bool> {
@@ -46,6 +48,8 @@ pub async fn suspend_if_locked(claim: &mut Claim) -> Result<bool> {
     };
     let loss = if saved_on_node {
         ""
+    } else if claim.has_lost_node() {
+        NODE_LOST
     } else {
         " It was not saved in time, and resumes from its last snapshot."
     };
@@ -53,6 +57,7 @@ pub async fn suspend_if_locked(claim: &mut Claim) -> Result<bool> {
     let data = json!({ "reason": reason });
     let suspended = Sandbox {
         saved_on_node,
+        displaced: claim.displaced(),
         ..claim.sandbox.with_state(State::Suspended, Some(reason))
     };
     claim
@@ -67,7 +72,7 @@ pub fn store_saved(claim: &mut Claim) -> BoxFuture<'_, Result<()>> {
         if !claim.sandbox.saved_on_node {
             return Ok(());
         }
-        let next = Sandbox {
+        let mut next = Sandbox {
             saved_on_node: false,
             ..claim.sandbox.clone()
         };
@@ -87,6 +92,10 @@ pub fn store_saved(claim: &mut Claim) -> BoxFuture<'_, Result<()>> {
         };
         if !stored {
             tracing::error!(sandbox = %next.id, "the node has lost a saved sandbox, which falls back to its last snapshot");
+            next.displaced = claim.displaced();
+            if claim.has_lost_node() {
+                next.reason.get_or_insert_default().push_str(NODE_LOST);
+            }
             let mut tx = claim.begin().await?;
             claim.save(&mut tx, &next).await?;
             snapshots::abandon_pending(&mut tx, &next).await?;
@@ -100,6 +109,9 @@ pub fn store_saved(claim: &mut Claim) -> BoxFuture<'_, Result<()>> {
 
 /// The node's note of the sandbox's VM, unless that was caught in the middle of a change of volumes.
 async fn note(claim: &mut Claim) -> Result<Option<Saved>> {
+    if claim.has_lost_node() || claim.check_for_loss().await? {
+        return Ok(None);
+    }
     let saved = claim.node().await?.saved(claim.sandbox.id).await?;
     let Sandbox {
         generation, mounts, ..

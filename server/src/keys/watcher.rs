@@ -24,12 +24,17 @@ type InFlight = Arc<Mutex<HashSet<TenantId>>>;
 
 /// It never returns.
 pub async fn watch(app: &App) {
-    let in_flight = InFlight::default();
+    let check_and_follow = || async {
+        let in_flight = InFlight::default();
+        tokio::join!(
+            every(TICK, "check tenants' keys", || start_checks(
+                app, &in_flight
+            )),
+            every(TICK, "follow tenants' keys", || follow(app)),
+        )
+    };
     tokio::join!(
-        every(TICK, "check tenants' keys", || start_checks(
-            app, &in_flight
-        )),
-        every(TICK, "follow tenants' keys", || follow(app)),
+        app.db.between_outages(check_and_follow),
         // Apart from the others, because this must happen while the database hangs too.
         every(TICK, "wipe tenants' keys", || async {
             app.keys.expire(Instant::now());

@@ -3,6 +3,7 @@
 //! None of it needs to survive a restart. Every server runs every chore, and takes up each piece
 //! of work through the database, so that no two do the same.
 
+mod dispatch;
 mod metrics;
 pub(crate) mod presence;
 mod turns;
@@ -12,25 +13,32 @@ use std::{path::Path, sync::Arc, time::Duration};
 use bulkhead_protocol::{AppId, SandboxId, TenantId};
 use bulkhead_store::Store;
 use prometheus_client::registry::Registry;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
-pub use self::turns::{Turn, Turns};
-use self::{metrics::Metrics, presence::PresenceId};
+pub use self::{
+    dispatch::Due,
+    turns::{Turn, Turns},
+};
+use self::{dispatch::keep_dispatching, metrics::Metrics, presence::PresenceId};
 use crate::{
     App, Code, Error, Result, custody,
     events::{self, Bell},
     network::decisions,
     node_client::Connections,
     run::every,
-    sandboxes::{Target, activity, activity::Activity, timeouts},
+    sandboxes::{activity, activity::Activity, timeouts},
+    scheduling::{drain, loss},
     snapshots::{collection, expiry, rolling},
     templates,
 };
 pub use crate::{reconciler::heartbeat, sandboxes::suspend_node};
 
-/// How many of each a server runs at once. Captures slow each other down, so they are few.
+/// How many of each a server runs at once for one node. Captures slow each other down, so they are few.
 const ROLLING_SNAPSHOTS: usize = 4;
 const TIMEOUTS: usize = 4;
+const MOVES: usize = 4;
+const FAILOVERS: usize = 16;
+/// For all nodes together.
 const REPAIRS: usize = 16;
 
 const OFTEN: Duration = Duration::from_secs(1);
@@ -74,32 +82,14 @@ impl Lifecycle {
 /// Does the chores until the server shuts down.
 pub async fn run(app: App) {
     let app = &app;
-    let [rolls, time_outs] =
-        [ROLLING_SNAPSHOTS, TIMEOUTS].map(|limit| Arc::new(Semaphore::new(limit)));
-    let chores = async {
+    let chores = || async {
         app.trial.passed().await;
         tokio::join!(
             presence::hold(app),
             custody::run(app),
             every(OFTEN, "record activity", || activity::flush(app)),
-            every(OFTEN, "look for rolling snapshots", || {
-                dispatch(
-                    app,
-                    &rolls,
-                    "take a rolling snapshot",
-                    || rolling::next_due(app),
-                    rolling::roll,
-                )
-            }),
-            every(OFTEN, "look for time-outs", || {
-                dispatch(
-                    app,
-                    &time_outs,
-                    "enforce a time-out",
-                    || timeouts::next_due(app),
-                    timeouts::enforce,
-                )
-            }),
+            every(OFTEN, "look for lost nodes", || loss::hang_up(app)),
+            tend_sandboxes(app),
             every(OFTEN, "collect the snapshot store", || collection::run(app)),
             every(SOMETIMES, "expire snapshots", || expiry::expire(app)),
             every(SOMETIMES, "count sandboxes", || metrics::count_sandboxes(
@@ -116,33 +106,47 @@ pub async fn run(app: App) {
             }),
         )
     };
+    let chores = app.db.between_outages(chores);
     app.shutdown.run_until_cancelled(chores).await;
 }
 
-/// Starts `work` on each sandbox that is due, as `room` allows, until none is left.
-async fn dispatch<Due, Done>(
-    app: &App,
-    room: &Arc<Semaphore>,
-    what: &'static str,
-    next_due: impl Fn() -> Due,
-    work: fn(App, Target) -> Done,
-) -> Result<()>
-where
-    Due: Future<Output = Result<Option<Target>>>,
-    Done: Future<Output = Result<()>> + Send + 'static,
-{
-    while let Ok(permit) = room.clone().acquire_owned().await
-        && let Some(target) = next_due().await?
-    {
-        spawn_chore(app, permit, what, work(app.clone(), target));
-    }
-    Ok(())
+async fn tend_sandboxes(app: &App) {
+    let (rolls, time_outs, moves, failovers) = (
+        |busy| rolling::next_due(app, busy),
+        |busy| timeouts::next_due(app, busy),
+        |busy| drain::next_due(app, busy),
+        |busy| loss::next_due(app, busy),
+    );
+    tokio::join!(
+        keep_dispatching(
+            app,
+            "take a rolling snapshot",
+            ROLLING_SNAPSHOTS,
+            rolls,
+            rolling::roll
+        ),
+        keep_dispatching(
+            app,
+            "enforce a time-out",
+            TIMEOUTS,
+            time_outs,
+            timeouts::enforce
+        ),
+        keep_dispatching(app, "move a sandbox", MOVES, moves, drain::move_off),
+        keep_dispatching(
+            app,
+            "fail a sandbox over",
+            FAILOVERS,
+            failovers,
+            loss::fail_over
+        ),
+    );
 }
 
 /// Runs work on a sandbox that nobody waits for. The sandbox may be deleted meanwhile.
 pub fn spawn_chore(
     app: &App,
-    permit: OwnedSemaphorePermit,
+    permit: impl Send + 'static,
     what: &'static str,
     work: impl Future<Output = Result<()>> + Send + 'static,
 ) {

@@ -6,19 +6,21 @@
 use std::{convert::Infallible, time::Duration};
 
 use bulkhead_protocol::random_bytes;
-use sqlx::postgres::{PgListener, PgPoolOptions};
+use sqlx::{
+    Executor,
+    postgres::{PgListener, PgPoolOptions},
+};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{App, events, network::epochs};
+use crate::{App, db::WATCH_PEER, events, network::epochs};
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(200);
 
-/// The keep-alives end the session of a server whose host has vanished.
-const HOLD: &str = "
-    SELECT set_config('tcp_keepalives_idle', '10', false),
-           set_config('tcp_keepalives_interval', '5', false),
-           set_config('tcp_keepalives_count', '3', false),
-           set_config('idle_session_timeout', '0', false),
-           pg_advisory_lock($1)";
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A server that hangs sends no pings, and so loses its session and its claims.
+const HOLD: &str = "SELECT set_config('idle_session_timeout', '30s', false), pg_advisory_lock($1)";
 
 #[derive(Debug, Clone, Copy, sqlx::Type)]
 #[sqlx(transparent)]
@@ -51,13 +53,21 @@ async fn session(app: &App) -> sqlx::Result<()> {
     listener
         .listen_all([events::CHANNEL, epochs::CHANNEL])
         .await?;
+    (&mut listener).execute(WATCH_PEER).await?;
     let hold = sqlx::query(HOLD).bind(app.lifecycle.presence);
     hold.execute(&mut listener).await?;
-    while let Some(notification) = listener.try_recv().await? {
-        match notification.channel() {
-            epochs::CHANNEL => app.network_bell.ring(),
-            _ => app.lifecycle.bell.ring(notification.payload()),
+    loop {
+        let next_ping = Instant::now() + PING_INTERVAL;
+        while Instant::now() < next_ping
+            && let Ok(received) = timeout_at(next_ping, listener.try_recv()).await
+        {
+            match received? {
+                Some(news) if news.channel() == epochs::CHANNEL => app.network_bell.ring(),
+                Some(news) => app.lifecycle.bell.ring(news.payload()),
+                None => return Ok(()),
+            }
         }
+        let pinged = timeout(PING_TIMEOUT, (&mut listener).execute("SELECT")).await;
+        pinged.map_err(|elapsed| sqlx::Error::Io(elapsed.into()))??;
     }
-    Ok(())
 }

@@ -8,12 +8,15 @@ use serde_json::json;
 use time::OffsetDateTime;
 use utoipa::ToSchema;
 
-pub use crate::admin::NodeState;
 use crate::{
-    Actor, App, Result, Right,
+    Actor, App, Error, Result, Right,
     audit::{self, Chain, Entry},
     lifecycle,
     nodes::{self, Node},
+};
+pub use crate::{
+    admin::NodeState,
+    scheduling::orders::{cordon, drain, reserve, uncordon},
 };
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -33,6 +36,12 @@ pub struct NodeSummary {
     /// Those that have a VM on it.
     pub sandboxes: i64,
     pub templates: Vec<String>,
+    /// It takes no new sandboxes.
+    pub cordoned: bool,
+    /// Why the last move off it failed. Moves are tried again.
+    pub drain_error: Option<String>,
+    /// The name of the only tenant whose sandboxes it takes.
+    pub reserved_for: Option<String>,
 }
 
 #[derive(Debug)]
@@ -59,14 +68,10 @@ pub struct Outdated {
 pub async fn nodes(app: &App, actor: &Actor) -> Result<Vec<NodeSummary>> {
     actor.require(Right::Operate)?;
     let mut db = app.db.lookup().await?;
-    let loads: Vec<(NodeId, i64, i64)> = sqlx::query_as(
-        "SELECT node_id, count(*), sum(memory_mib) FROM sandboxes WHERE holds_memory GROUP BY 1",
-    )
-    .fetch_all(&mut *db)
-    .await?;
+    let owners =
+        sqlx::query_as("SELECT n.id, t.name FROM nodes n JOIN tenants t ON t.id = reserved_for");
+    let owners: HashMap<NodeId, String> = HashMap::from_iter(owners.fetch_all(&mut *db).await?);
     let summarise = |node: Node| {
-        let load = loads.iter().find(|(id, ..)| *id == node.id);
-        let (_, sandboxes, used_memory_mib) = load.copied().unwrap_or((node.id, 0, 0));
         let (state, report) = (node.state(app.started_at), node.report.as_ref());
         NodeSummary {
             id: node.id,
@@ -76,14 +81,22 @@ pub async fn nodes(app: &App, actor: &Actor) -> Result<Vec<NodeSummary>> {
             vmm: report.map(|report| report.platform.vmm),
             encryption: report.and_then(|r| json!(r.encryption).as_str().map(str::to_owned)),
             memory_mib: report.map_or(0, |report| report.memory_mib),
-            used_memory_mib,
-            sandboxes,
+            used_memory_mib: node.schedule.used_mib,
+            sandboxes: node.schedule.vms,
+            cordoned: node.schedule.cordoned,
+            drain_error: (node.schedule.drain_error).filter(|_| node.schedule.vms > 0),
+            reserved_for: owners.get(&node.id).cloned(),
             templates: report.map(|r| r.templates.clone()).unwrap_or_default(),
             name: node.name,
         }
     };
     let nodes = nodes::list(&mut db).await?;
     Ok(nodes.into_iter().map(summarise).collect())
+}
+
+pub async fn node(app: &App, actor: &Actor, id: NodeId) -> Result<NodeSummary> {
+    let found = nodes(app, actor).await?.into_iter().find(|it| it.id == id);
+    found.ok_or_else(|| Error::not_found("node"))
 }
 
 /// Suspends every sandbox on the node, and returns how many that was.

@@ -17,13 +17,15 @@ pub enum NodeError {
         node: NodeId,
         source: reqwest::Error,
     },
+    #[error("node {0} was given up")]
+    GivenUp(NodeId),
 }
 
 impl NodeError {
     pub fn refusal(&self) -> Option<RefusalKind> {
         match self {
             Self::Refused(refusal) => Some(refusal.kind),
-            Self::Unreachable { .. } => None,
+            Self::Unreachable { .. } | Self::GivenUp(_) => None,
         }
     }
 

@@ -20,11 +20,12 @@ use bulkhead_protocol::{
 };
 use reqwest::{Method, RequestBuilder, Response};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio_util::sync::CancellationToken;
 
 pub use error::NodeError;
 pub use tunnel::Tunnel;
 
-use crate::{App, Error, Result, app::locked, nodes};
+use crate::{App, Error, Result, app::locked, nodes, scheduling::loss};
 
 /// A node that dies is noticed at once, by its connection. This is for one that hangs, and must
 /// allow for a first boot under emulation and for moving a whole disk.
@@ -32,22 +33,40 @@ const PATIENCE: Duration = Duration::from_secs(2 * 60 * 60);
 
 /// One connection to each node that has answered.
 #[derive(Debug, Clone, Default)]
-pub struct Connections(Arc<Mutex<HashMap<NodeId, (SocketAddr, cluster::Client)>>>);
+pub struct Connections {
+    open: Arc<Mutex<HashMap<NodeId, (SocketAddr, cluster::Client)>>>,
+    /// Each ends the calls to one node, on whichever connection.
+    given_up: Arc<Mutex<HashMap<NodeId, CancellationToken>>>,
+}
+
+impl Connections {
+    pub fn give_up(&self, node: NodeId) {
+        locked(&self.open).remove(&node);
+        if let Some(calls) = locked(&self.given_up).remove(&node) {
+            calls.cancel();
+        }
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct NodeClient {
     node: NodeId,
     http: cluster::Client,
     connections: Connections,
+    given_up: CancellationToken,
 }
 
 impl NodeClient {
     /// The row is read every time: another server may have revoked the node, or heard that it has
     /// restarted at another address.
     pub async fn of(app: &App, node: NodeId) -> Result<Self> {
-        let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
         let connections = app.lifecycle.connections.clone();
-        let mut open = locked(&connections.0);
+        let given_up = (locked(&connections.given_up).entry(node).or_default()).clone();
+        let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
+        if !found.ready && loss::is_given_up(&mut *app.db.lookup().await?, node).await? {
+            return Err(NodeError::GivenUp(node).into());
+        }
+        let mut open = locked(&connections.open);
         let known = open.remove(&node);
         let report = found.report.filter(|_| !found.revoked);
         let address = report.ok_or_else(error::unavailable)?.address;
@@ -62,6 +81,7 @@ impl NodeClient {
             node,
             http,
             connections,
+            given_up,
         })
     }
 
@@ -118,7 +138,9 @@ impl NodeClient {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, NodeError> {
-        let response = request.send().await.map_err(|error| self.lost(error))?;
+        let sent = self.given_up.run_until_cancelled(request.send()).await;
+        let sent = sent.ok_or(NodeError::GivenUp(self.node))?;
+        let response = sent.map_err(|error| self.lost(error))?;
         if response.status().is_success() {
             return Ok(response);
         }
@@ -128,7 +150,7 @@ impl NodeClient {
 
     /// The node may be back at another address, so the next call looks it up again.
     fn lost(&self, source: reqwest::Error) -> NodeError {
-        locked(&self.connections.0).remove(&self.node);
+        locked(&self.connections.open).remove(&self.node);
         let node = self.node;
         NodeError::Unreachable { node, source }
     }

@@ -20,7 +20,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, PgConnection, types::Json};
 use time::OffsetDateTime;
 
-use crate::{App, Error, Result, admin::NodeState, lifecycle};
+use crate::{
+    App, Error, Result,
+    admin::NodeState,
+    lifecycle,
+    scheduling::{Schedule, loss},
+};
 
 /// The name of the node beside a site's first server.
 pub const LOCAL: &str = "local";
@@ -42,6 +47,8 @@ pub struct Node {
     /// `None` until its first heartbeat.
     #[sqlx(json(nullable))]
     pub report: Option<Report>,
+    #[sqlx(flatten)]
+    pub schedule: Schedule,
 }
 
 /// What a node says of itself.
@@ -50,6 +57,8 @@ pub struct Report {
     pub version: u32,
     pub address: SocketAddr,
     pub platform: Platform,
+    #[serde(default)]
+    pub older_vmms: Vec<String>,
     pub encryption: Encryption,
     pub memory_mib: u64,
     pub templates: Vec<String>,
@@ -63,7 +72,7 @@ impl Node {
         match self.heartbeat_at {
             _ if self.revoked => NodeState::Revoked,
             None => NodeState::Enrolled,
-            Some(_) if self.is_ready_since(start) => NodeState::Ready,
+            Some(_) if self.is_ready_since(start) => self.schedule.state(),
             Some(_) if self.lost => NodeState::Lost,
             Some(_) => NodeState::Silent,
         }
@@ -97,7 +106,8 @@ async fn select(connection: &mut PgConnection, id: Option<NodeId>) -> Result<Vec
     let query = sqlx::query_as(
         "SELECT *, revoked_at IS NOT NULL AS revoked,
                 coalesce(heartbeat_at > now() - $2 AND revoked_at IS NULL, false) AS ready,
-                coalesce(heartbeat_at < now() - $3, false) AS lost
+                coalesce(heartbeat_at < now() - $3, false) AS lost,
+                EXISTS (SELECT FROM sandboxes WHERE node_id = nodes.id AND saved_on_node) AS keeps_saved
          FROM nodes WHERE $1::text IS NULL OR id = $1 ORDER BY name",
     );
     let query = query.bind(id).bind(RUN_LEASE).bind(NODE_LOST_AFTER);
@@ -118,16 +128,22 @@ pub(crate) async fn heartbeat(
         version: beat.version,
         address: beat.address,
         platform: beat.platform.clone(),
+        older_vmms: beat.older_vmms.clone(),
         encryption: beat.encryption,
         memory_mib: beat.memory_mib,
         templates: beat.templates.clone(),
         versions: beat.versions.clone(),
     };
-    let updated = sqlx::query("UPDATE nodes SET heartbeat_at = now(), report = $2, refusal = NULL WHERE id = $1 AND revoked_at IS NULL")
-        .bind(node)
-        .bind(Json(report))
-        .execute(app.db.pool())
-        .await?;
+    let updated = sqlx::query(
+        "UPDATE nodes SET heartbeat_at = now(), report = $2, refusal = NULL,
+             heard_since = coalesce(CASE WHEN heartbeat_at > now() - $3 THEN heard_since END, now())
+         WHERE id = $1 AND revoked_at IS NULL",
+    )
+    .bind(node)
+    .bind(Json(report))
+    .bind(loss::BREAK)
+    .execute(&mut *app.db.connection().await?)
+    .await?;
     if updated.rows_affected() == 0 {
         return Err(admission::revoked());
     }

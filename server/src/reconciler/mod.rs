@@ -20,6 +20,7 @@ use crate::{
     lifecycle::spawn_chore,
     node_client::NodeClient,
     sandboxes::{Claim, Operation, Sandbox, Target},
+    scheduling::loss,
 };
 
 #[derive(sqlx::FromRow)]
@@ -34,6 +35,7 @@ struct Placed {
 pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease> {
     let mut vms: HashMap<SandboxId, VmStatus> =
         beat.vms.into_iter().map(|vm| (vm.sandbox, vm)).collect();
+    loss::outwait_fences(app, node).await?;
     let mut db = app.db.lookup().await?;
     // In random order, so that sandboxes that cannot be repaired do not starve the others.
     let placed: Vec<Placed> = sqlx::query_as(
@@ -49,6 +51,7 @@ pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease
     .fetch_all(&mut *db)
     .await?;
 
+    let mut stale = Vec::new();
     for Placed {
         sandbox,
         claimed,
@@ -56,6 +59,9 @@ pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease
     } in placed
     {
         let seen = vms.remove(&sandbox.id);
+        let generation = seen.as_ref().map(|vm| vm.generation);
+        let unwanted = generation.filter(|&generation| !sandbox.stands_for(generation));
+        stale.extend(unwanted.map(|generation| (sandbox.id, generation)));
         let differs =
             !plan::repairs(sandbox.expected_vm().as_ref(), seen.as_ref(), false).is_empty();
         let busy = claimed_elsewhere || app.lifecycle.turns.take_if_free(sandbox.id).is_none();
@@ -68,6 +74,7 @@ pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease
         }
     }
     for stranger in vms.into_values() {
+        stale.push((stranger.sandbox, stranger.generation));
         in_background(
             app,
             "stop a stray VM",
@@ -77,7 +84,11 @@ pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease
     let evict = evictable(&mut db, node, beat.snapshots).await?;
     drop(db);
     let containers = custody::heartbeat(app, node, beat.containers, beat.saved).await?;
-    Ok(Lease { evict, containers })
+    Ok(Lease {
+        evict,
+        containers,
+        stale,
+    })
 }
 
 /// What finds no room now comes up again with the next heartbeat.

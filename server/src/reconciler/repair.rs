@@ -1,9 +1,9 @@
 //! Putting one sandbox right, under its claim, after a failure or a crash of anything.
 
-use futures::future::BoxFuture;
-
 use std::mem;
 
+use bulkhead_protocol::node::VmStatus;
+use futures::future::BoxFuture;
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
@@ -49,15 +49,14 @@ pub fn settle(claim: &mut Claim) -> BoxFuture<'_, Result<Settled>> {
     Box::pin(async move {
         let interrupted = claim.unsettled;
         // The look comes before the check of the claim, so it cannot show a later holder's VM.
-        let node = claim.node().await?;
-        let seen = node.look(claim.sandbox.id).await;
+        let seen = look(claim).await;
         let exists = tidy_rows(claim).await?;
         let wanted = claim.sandbox.expected_vm().filter(|_| exists);
         let seen = match seen {
             Ok(seen) => seen,
             // A VM that should not be there will show in a heartbeat.
             Err(_) if wanted.is_none() => None,
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(error),
         };
 
         let mut settled = if exists {
@@ -67,12 +66,15 @@ pub fn settle(claim: &mut Claim) -> BoxFuture<'_, Result<Settled>> {
         };
         for repair in repairs(wanted.as_ref(), seen.as_ref(), interrupted) {
             tracing::info!(sandbox = %claim.sandbox.id, ?repair, "repairing");
-            let vm = claim.vm().await?;
             match repair {
-                Repair::Stop(generation) => node.vm(claim.sandbox.id, generation).stop().await?,
+                Repair::Stop(generation) => {
+                    let vm = claim.node().await?.vm(claim.sandbox.id, generation);
+                    vm.stop().await?;
+                }
                 Repair::Recover => settled = Settled::NeedsRecovery,
-                Repair::SetPaused(paused) => vm.set_paused(paused).await?,
+                Repair::SetPaused(paused) => claim.vm().await?.set_paused(paused).await?,
                 Repair::Eject(slot) => {
+                    let vm = claim.vm().await?;
                     despite_guest(vm.unmount(slot).await.map_err(Error::from))?;
                     vm.detach(slot).await?;
                 }
@@ -87,6 +89,14 @@ pub fn settle(claim: &mut Claim) -> BoxFuture<'_, Result<Settled>> {
         claim.unsettled = settled == Settled::NeedsRecovery;
         Ok(settled)
     })
+}
+
+/// A node that is given up has no VM that will ever run again.
+async fn look(claim: &mut Claim) -> Result<Option<VmStatus>> {
+    if claim.check_for_loss().await? {
+        return Ok(None);
+    }
+    Ok(claim.node().await?.look(claim.sandbox.id).await?)
 }
 
 /// Returns whether the sandbox is still there.
@@ -126,7 +136,7 @@ async fn recover(claim: &mut Claim) -> Result<()> {
         return fail(claim, "its VM died while it was in quarantine".into()).await;
     }
     claim.sandbox.crashes = crashes_in_a_row(&claim.sandbox, OffsetDateTime::now_utc());
-    if claim.sandbox.crashes >= MAX_CRASHES {
+    if claim.sandbox.crashes >= MAX_CRASHES && !claim.has_lost_node() {
         let reason = format!("its VM died soon after each of {MAX_CRASHES} recoveries in a row");
         return fail(claim, reason).await;
     }
@@ -137,7 +147,8 @@ async fn recover(claim: &mut Claim) -> Result<()> {
         claim.unsettled = false;
         return Ok(());
     };
-    if is_outage(error.code) {
+    // While it has found no other node, its own may yet come back.
+    if is_outage(error.code) || claim.has_lost_node() {
         return Err(error);
     }
     claim.sandbox.crashes += 1;
@@ -179,6 +190,7 @@ async fn fail(claim: &mut Claim, reason: String) -> Result<()> {
     let failed = Sandbox {
         starting: false,
         starting_from: None,
+        displaced: claim.displaced(),
         ..claim.sandbox.with_state(State::Failed, Some(reason))
     };
     claim.transition(failed, EventType::Failed, data).await?;

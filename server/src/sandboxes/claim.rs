@@ -6,18 +6,19 @@
 
 use std::time::Duration;
 
-use bulkhead_protocol::{SandboxId, TenantId};
+use bulkhead_protocol::{NodeId, SandboxId, TenantId};
 use serde_json::Value;
 use sqlx::{PgConnection, types::Json};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Operation, Sandbox};
+use super::{Displaced, Operation, Sandbox};
 use crate::{
     Actor, App, Code, Error, Result, audit,
     db::Tx,
     events::{self, EventType},
     lifecycle::Turn,
     node_client::{NodeClient, Vm},
+    scheduling::loss,
 };
 
 /// How long an operation waits for the ones before it.
@@ -41,6 +42,8 @@ pub struct Claim {
     pub sandbox: Sandbox,
     /// The node or the database may hold something half done.
     pub unsettled: bool,
+    /// A node that this claim has found to be given up.
+    lost_node: Option<NodeId>,
     /// Orders this server's operations on the sandbox without polling.
     turn: Option<Turn>,
 }
@@ -60,6 +63,7 @@ impl Claim {
             operation,
             unsettled: sandbox.unsettled,
             sandbox,
+            lost_node: None,
             turn: Some(turn),
         }
     }
@@ -113,10 +117,34 @@ impl Claim {
             .vm(self.sandbox.id, self.sandbox.generation))
     }
 
+    /// Whether the sandbox's node is given up, so that there is nothing to ask of it. If so, no
+    /// transaction of this claim's commits after that node has come back.
+    pub async fn check_for_loss(&mut self) -> Result<bool> {
+        let node = self.sandbox.node_id;
+        let is_lost = loss::is_given_up(&mut *self.app.db.lookup().await?, node).await?;
+        self.lost_node = is_lost.then_some(node);
+        Ok(is_lost)
+    }
+
+    /// What [`Self::check_for_loss`] found, while the sandbox is still on that node.
+    pub fn has_lost_node(&self) -> bool {
+        self.lost_node == Some(self.sandbox.node_id)
+    }
+
+    /// For the row of a sandbox that is losing what its node had.
+    pub fn displaced(&self) -> Option<Displaced> {
+        let lost = self.has_lost_node().then_some(Displaced::NodeLost);
+        lost.or(self.sandbox.displaced)
+    }
+
     /// Opens a transaction, in which [`Self::save`] or [`Self::reload`] must check the claim.
     pub async fn begin(&mut self) -> Result<Tx> {
         self.unsettled = true;
-        self.app.db.tenant(self.sandbox.tenant_id).await
+        let mut tx = self.app.db.tenant(self.sandbox.tenant_id).await?;
+        if self.has_lost_node() {
+            loss::fence(&mut tx, self.sandbox.node_id).await?;
+        }
+        Ok(tx)
     }
 
     /// Reads the row again and locks it. It is gone if a deletion's commit got through.
@@ -137,7 +165,7 @@ impl Claim {
         let saved = sqlx::query(
             "UPDATE sandboxes SET state = $3, reason = $4, node_id = $5, vmm = $6, generation = $7,
                  issued = $8, starting = $9, starting_from = $10, base = $11, boot = $12, mounts = $13,
-                 last_start = $14, crashes = $15, saved_on_node = $16, software = $17,
+                 last_start = $14, crashes = $15, saved_on_node = $16, software = $17, displaced = $18,
                  active_at = CASE WHEN state <> 'running' AND $3 = 'running' THEN now() ELSE active_at END,
                  rolled_at = CASE WHEN generation <> $7 THEN now() ELSE rolled_at END,
                  ends_at = CASE WHEN state <> 'running' AND $3 = 'running' AND ends_at IS NULL
@@ -162,6 +190,7 @@ impl Claim {
         .bind(next.crashes)
         .bind(next.saved_on_node)
         .bind(Json(&next.software))
+        .bind(next.displaced)
         .execute(db)
         .await?;
         match saved.rows_affected() {

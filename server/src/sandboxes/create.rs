@@ -2,16 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bulkhead_protocol::{
-    AppId, Env, NodeId, SandboxId, TenantId, egress::Narrowing, node::VmmKind,
-};
+use bulkhead_protocol::{AppId, Env, NodeId, SandboxId, TenantId, egress::Narrowing};
 use futures::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 use serde_json::json;
 use sqlx::{PgConnection, types::Json};
 
 use super::{
     Cause, Claim, Metadata, NewSandbox, Operation, Policy, Sandbox, Shape, State,
-    placement::{Need, Room},
     record::{open_env, seal_env},
     spec::{DEFAULT_TEMPLATE, within},
     start::{Origin, launch},
@@ -25,6 +22,7 @@ use crate::{
     manage::quarantine,
     network,
     ports::Exposure,
+    scheduling::placement::{self, Boot, Need, Place},
     snapshots::{self, Snapshot, SnapshotKind},
     templates, tenants,
     usage::Usage,
@@ -117,13 +115,15 @@ pub async fn create(
             (template.sized(&request)?, template.snapshot)
         }
     };
+    // A template's sandboxes spread out, and each node fetches it once.
+    let origin = snapshot.as_ref().filter(|_| request.snapshot.is_some());
     let blueprint = Blueprint {
+        prefer: origin.and_then(|snapshot| snapshot.node_id),
         owner: caller.into(),
         operation: Operation::Create,
         shape,
         snapshot,
         is_template: request.snapshot.is_none(),
-        prefer: None,
         env: (env.merged(request.env.unwrap_or_default()))
             .map_err(|error| Error::invalid(format!("with the snapshot's `env`, {error}")))?,
         metadata,
@@ -276,7 +276,7 @@ impl Blueprint {
     }
 
     /// Checks the quotas and chooses the nodes. Both hold until the transaction ends.
-    async fn find_room(&self, db: &mut PgConnection, count: u32) -> Result<Vec<(NodeId, VmmKind)>> {
+    async fn find_room(&self, db: &mut PgConnection, count: u32) -> Result<Vec<Place>> {
         let quotas = tenants::lock(db, self.owner.tenant).await?.quotas;
         let origin = self.snapshot.as_ref().map(|snapshot| snapshot.sandbox_id);
         quarantine::check(db, self.owner.tenant, self.owner.app, origin).await?;
@@ -288,13 +288,19 @@ impl Blueprint {
             (u64::from(self.shape.disk_mib) + copies_mib) * u64::from(count),
         )?;
 
-        let mut room = Room::lock(db).await?;
+        let boot = match self.is_template {
+            true => Boot::IfNoRoom,
+            false => Boot::IfNoneLoads,
+        };
+        let snapshot = self.snapshot.as_ref();
         let need = Need {
+            tenant: self.owner.tenant,
             memory_mib: self.shape.memory_mib,
-            template: self.snapshot.is_none().then_some(&self.shape.template),
+            template: snapshot.is_none().then_some(&self.shape.template),
+            image: snapshot.and_then(|snapshot| snapshot.image(&self.shape, boot)),
             prefer: self.prefer,
         };
-        (0..count).map(|_| room.place(need)).collect()
+        placement::place(db, need, count).await
     }
 
     async fn admit(&self, app: &App, count: u32) -> Result<Vec<Admitted>> {
@@ -331,7 +337,7 @@ impl Blueprint {
         db: &mut PgConnection,
         id: SandboxId,
         sealed_env: Option<Vec<u8>>,
-        (node, vmm): (NodeId, VmmKind),
+        Place { node, vmm }: Place,
     ) -> Result<Sandbox> {
         let parent = self.snapshot.as_ref().filter(|_| !self.is_template);
         let inserted = sqlx::query_as(

@@ -17,7 +17,6 @@ mod create;
 mod delete;
 mod impatient;
 mod operation;
-mod placement;
 mod record;
 mod search;
 mod spec;
@@ -46,7 +45,7 @@ pub use self::{
     delete::{delete, remove},
     impatient::create_within,
     operation::{Operation, Work},
-    record::{Cause, LastStart, Sandbox, State, env_context},
+    record::{Cause, Displaced, LastStart, Sandbox, State, env_context},
     search::{Search, search},
     spec::{Metadata, NewSandbox, OnIdle, Policy, SandboxChanges, Shape, within},
     start::restart_from_base,

@@ -29,6 +29,8 @@ pub enum Operation {
     Repair,
     Rekey,
     Backup,
+    Move,
+    Failover,
 }
 
 impl fmt::Display for Operation {
@@ -51,10 +53,10 @@ impl<T, F> Work<T> for F where
 impl Operation {
     /// These lose none of its state. Starting or thawing its VM is refused whoever asks.
     fn may_touch_quarantined(self) -> bool {
-        use Operation::{Backup, Pause, Rekey, Repair, Rolling, Suspend, Timeout};
+        use Operation::{Backup, Failover, Pause, Rekey, Repair, Rolling, Suspend, Timeout};
         matches!(
             self,
-            Pause | Suspend | Rolling | Timeout | Repair | Rekey | Backup
+            Pause | Suspend | Rolling | Timeout | Repair | Rekey | Backup | Failover
         )
     }
 

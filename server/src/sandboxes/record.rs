@@ -48,6 +48,16 @@ pub enum Cause {
     Resume,
     Rollback,
     Recovery,
+    /// It went to another node, and lost nothing.
+    Move,
+}
+
+/// Why a sandbox has left its node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Displaced {
+    Moved,
+    NodeLost,
 }
 
 /// How the sandbox's latest VM came to be.
@@ -62,6 +72,9 @@ pub struct LastStart {
     pub snapshot_age_s: Option<f64>,
     /// False if the memory image could not be loaded, so that the guest booted from its disk.
     pub memory_restored: bool,
+    /// Its node was lost, and with it whatever had happened since the snapshot.
+    #[serde(default)]
+    pub node_lost: bool,
 }
 
 #[derive(Debug, Clone, sqlx::FromRow)]
@@ -121,6 +134,8 @@ pub struct Sandbox {
     pub crashes: i32,
     /// Its newest state is in its node's container alone, which was locked.
     pub saved_on_node: bool,
+    /// For its next start to tell.
+    pub displaced: Option<Displaced>,
 }
 
 impl Sandbox {
@@ -145,6 +160,13 @@ impl Sandbox {
             paused: self.state == State::Paused || self.quarantined,
             slots: self.mounts.iter().map(|mount| mount.slot).collect(),
         })
+    }
+
+    /// Whether a VM of this generation is the committed one, or may yet be committed.
+    pub fn stands_for(&self, generation: Generation) -> bool {
+        let is_starting = self.starting || self.state == State::Creating;
+        (self.state.has_vm() && generation == self.generation)
+            || (is_starting && generation == self.issued)
     }
 
     pub fn check_not_quarantined(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Starting a VM, which is the same for create, resume, rollback and recovery.
+//! Starting a VM, which is the same for create, resume, rollback, recovery and a move.
 //!
 //! A generation is recorded as issued, then started, then committed. Only a committed one is
 //! ever acknowledged or sent a command, so after a crash the others can simply be stopped.
@@ -12,15 +12,13 @@ use bulkhead_protocol::{
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::{
-    Cause, Claim, LastStart, Sandbox, State,
-    placement::{Need, Room},
-};
+use super::{Cause, Claim, Displaced, LastStart, Sandbox, State};
 use crate::{
     Result,
     events::EventType,
     keys,
     manage::quarantine,
+    scheduling::placement::{self, Boot, Need},
     snapshots::{self, Snapshot},
     tenants,
     usage::Usage,
@@ -106,6 +104,7 @@ pub async fn launch(
         generation: sandbox.issued,
         starting: false,
         starting_from: None,
+        displaced: None,
         base,
         boot: if base.is_none() {
             Some(started.base)
@@ -122,6 +121,7 @@ pub async fn launch(
             snapshot: base,
             snapshot_age_s: good_as_of.map(|then| (at - then).as_seconds_f64().max(0.0)),
             memory_restored: !started.booted,
+            node_lost: sandbox.displaced == Some(Displaced::NodeLost),
         }),
         ..sandbox.clone()
     })
@@ -135,15 +135,20 @@ pub async fn restart(
     cause: Cause,
 ) -> Result<()> {
     let env = claim.sandbox.env(&claim.app).await?;
-    let origin = issue(claim, from).await?;
+    let origin = issue(claim, from, cause).await?;
+    let cause = match (cause, claim.sandbox.displaced) {
+        (Cause::Recovery, Some(Displaced::Moved)) => Cause::Move,
+        _ => cause,
+    };
     let mut next = Sandbox {
         mounts,
-        reason: None,
+        reason: (claim.sandbox.reason.clone()).filter(|_| cause == Cause::Move),
         ..launch(claim, origin, env, cause).await?
     };
     let mut data = json!(next.last_start);
     let event = match cause {
         Cause::Recovery => EventType::Recovered,
+        Cause::Move => EventType::Moved,
         Cause::Create | Cause::Resume => EventType::Resumed,
         Cause::Rollback => {
             data["undo"] = json!(claim.sandbox.base);
@@ -151,7 +156,10 @@ pub async fn restart(
         }
     };
     match cause {
-        Cause::Recovery => next.crashes += 1,
+        Cause::Recovery if !next.last_start.as_ref().is_some_and(|it| it.node_lost) => {
+            next.crashes += 1;
+        }
+        Cause::Recovery | Cause::Move => {}
         _ => (next.state, next.crashes) = (State::Running, 0),
     }
 
@@ -173,8 +181,16 @@ pub async fn restart_from_base(claim: &mut Claim, cause: Cause) -> Result<()> {
     restart(claim, base.as_ref(), claim.sandbox.mounts.clone(), cause).await
 }
 
-/// Records the next generation. A sandbox that has no VM also needs quota and a node.
-async fn issue<'a>(claim: &mut Claim, from: Option<&'a Snapshot>) -> Result<Origin<'a>> {
+/// Records the next generation and its node. A sandbox that has no VM also needs quota.
+async fn issue<'a>(
+    claim: &mut Claim,
+    from: Option<&'a Snapshot>,
+    cause: Cause,
+) -> Result<Origin<'a>> {
+    let has_vm = claim.sandbox.state.has_vm();
+    if !has_vm {
+        rule_out_stray(claim).await?;
+    }
     let mut next = Sandbox {
         issued: Generation(claim.sandbox.issued.0 + 1),
         starting: true,
@@ -184,15 +200,29 @@ async fn issue<'a>(claim: &mut Claim, from: Option<&'a Snapshot>) -> Result<Orig
     let mut tx = claim.begin().await?;
     let tenant = tenants::lock(&mut tx, next.tenant_id).await?;
     quarantine::check(&mut tx, next.tenant_id, next.app_id, Some(next.id)).await?;
-    if !next.state.has_vm() {
+    if !has_vm {
         Usage::of(&mut tx, next.tenant_id)
             .await?
             .check_vms(&tenant.quotas, &next.shape, 1)?;
-        (next.node_id, next.vmm) = Room::lock(&mut tx).await?.place(Need {
+    } else if cause == Cause::Move {
+        next.displaced = Some(Displaced::Moved);
+    } else {
+        next.displaced = claim.displaced();
+    }
+    if !has_vm || cause == Cause::Move || claim.has_lost_node() {
+        let boot = match cause {
+            Cause::Move => Boot::Never,
+            _ => Boot::IfNoneLoads,
+        };
+        let need = Need {
+            tenant: next.tenant_id,
             memory_mib: next.shape.memory_mib,
             template: from.is_none().then_some(&next.shape.template),
+            image: from.and_then(|from| from.image(&next.shape, boot)),
             prefer: Some(next.node_id),
-        })?;
+        };
+        let place = placement::place_one(&mut tx, need).await?;
+        (next.node_id, next.vmm) = (place.node, place.vmm);
     }
     if let Some(snapshot) = from {
         snapshots::pin(&mut tx, snapshot.id).await?;
@@ -202,4 +232,13 @@ async fn issue<'a>(claim: &mut Claim, from: Option<&'a Snapshot>) -> Result<Orig
     claim.step("issued");
     let warm_pool = Some(tenant.settings.warm_pool);
     Ok(from.map_or(Origin::Template { warm_pool }, Origin::Snapshot))
+}
+
+/// A start that was never committed may have left a VM running, or be still on its way.
+async fn rule_out_stray(claim: &mut Claim) -> Result<()> {
+    let Sandbox { id, issued, .. } = claim.sandbox;
+    if issued == claim.sandbox.generation || claim.check_for_loss().await? {
+        return Ok(());
+    }
+    Ok(claim.node().await?.vm(id, issued).stop().await?)
 }

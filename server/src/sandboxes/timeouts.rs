@@ -1,9 +1,15 @@
 //! The idle time-out, the maximum lifetime and the term. The SQL function `overdue` decides what is due.
 
+use std::time::Duration;
+
+use bulkhead_protocol::NodeId;
 use futures::FutureExt;
 
 use super::{Claim, Operation, Target};
-use crate::{Actor, App, Result};
+use crate::{Actor, App, Result, lifecycle::Due};
+
+/// After an outage of the database, every server first has this long to tell what is in use.
+const SETTLE_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Debug, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -21,15 +27,19 @@ enum Overdue {
 ///
 /// A busy sandbox is passed over: waiting for it, or for its own time-out that is still under
 /// way, would take the room of other tenants' time-outs.
-pub async fn next_due(app: &App) -> Result<Option<Target>> {
+pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
+    if app.db.was_down_within(SETTLE_FOR) {
+        return Ok(None);
+    }
     let due = sqlx::query_as(
         "UPDATE sandboxes SET timed_out_at = now() WHERE id = (
              SELECT id FROM sandboxes s
-             WHERE overdue(s, now()) IS NOT NULL AND NOT is_present(claimed_by)
+             WHERE overdue(s, now()) IS NOT NULL AND NOT is_present(claimed_by) AND node_id <> ALL($1)
                  AND (timed_out_at IS NULL OR timed_out_at < now() - interval '30 s')
              ORDER BY active_at LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
-         RETURNING tenant_id, id",
-    );
+         RETURNING tenant_id, id, node_id",
+    )
+    .bind(busy);
     Ok(due.fetch_optional(&mut *app.db.connection().await?).await?)
 }
 
@@ -52,7 +62,7 @@ pub async fn enforce(app: App, target: Target) -> Result<()> {
 async fn enforce_claimed(claim: &mut Claim) -> Result<()> {
     let overdue = sqlx::query_scalar("SELECT overdue(s, now()) FROM sandboxes s WHERE id = $1")
         .bind(claim.sandbox.id)
-        .fetch_one(claim.app.db.pool())
+        .fetch_one(&mut *claim.app.db.connection().await?)
         .await?;
     let policy = claim.sandbox.policy;
     let idle = Some(format!("it was idle for {} s", policy.idle_timeout_s));

@@ -65,11 +65,18 @@ pub async fn suspend_node(app: &App, node: NodeId) -> Result<u32> {
     let targets: Vec<Target> =
         sqlx::query_as("SELECT tenant_id, id FROM sandboxes WHERE node_id = $1 AND holds_memory")
             .bind(node)
-            .fetch_all(app.db.pool())
+            .fetch_all(&mut *app.db.connection().await?)
             .await?;
     let suspend = |target| {
-        Operation::Suspend.perform(app, Actor::Operator, target, |claim| {
-            claim.suspend(Some("its node was shut down".into())).boxed()
+        Operation::Suspend.perform(app, Actor::Operator, target, move |claim| {
+            async move {
+                // It may have been moved while this waited for its turn.
+                if claim.sandbox.node_id == node {
+                    claim.suspend(Some("its node was shut down".into())).await?;
+                }
+                Ok(())
+            }
+            .boxed()
         })
     };
     let suspends: Vec<_> = targets.into_iter().map(suspend).collect();
@@ -80,7 +87,7 @@ pub async fn suspend_node(app: &App, node: NodeId) -> Result<u32> {
     results
         .into_iter()
         .try_fold(0, |count, result| match result {
-            Ok(_) => Ok(count + 1),
+            Ok(()) => Ok(count + 1),
             Err(error) if matches!(error.code, Code::NotFound | Code::InvalidState) => Ok(count),
             Err(error) => Err(error),
         })

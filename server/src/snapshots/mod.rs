@@ -33,6 +33,7 @@ use crate::{
     names,
     paging::{Created, Page, PageQuery},
     sandboxes::{self, Operation, Sandbox, Shape},
+    scheduling::placement::Boot,
     tenants::Settings,
     volumes::Mounted,
 };
@@ -62,6 +63,8 @@ pub struct Snapshot {
     pub parent_id: Option<SnapshotId>,
     /// What nodes and the store know it as.
     pub files_id: SnapshotId,
+    /// Where it was taken.
+    pub node_id: Option<bulkhead_protocol::NodeId>,
     #[sqlx(flatten)]
     pub shape: Shape,
     /// Sealed for `sandbox_id`.
@@ -106,6 +109,11 @@ pub struct SnapshotInfo {
 }
 
 impl Snapshot {
+    /// Where its memory image was made, if a sandbox of this shape would be restored from that.
+    pub fn image(&self, shape: &Shape, boot: Boot) -> Option<(&Platform, Boot)> {
+        (self.has_memory && self.shape.size() == shape.size()).then_some((&self.platform, boot))
+    }
+
     /// What copies of its volumes take of the disk quota.
     pub fn volumes_mib(&self) -> u64 {
         self.mounts

@@ -1,5 +1,6 @@
 //! The snapshots that running sandboxes get without asking.
 
+use bulkhead_protocol::NodeId;
 use futures::FutureExt;
 use serde_json::json;
 
@@ -7,23 +8,26 @@ use super::{SnapshotKind, take};
 use crate::{
     Actor, App, Result,
     events::{self, EventType},
+    lifecycle::Due,
     sandboxes::{Claim, Operation, State, Target},
     tenants::Settings,
 };
 
 /// Takes up the sandbox that has waited longest. Its next interval counts from now, so sandboxes
 /// that were started together and had to queue stay apart from then on.
-pub async fn next_due(app: &App) -> Result<Option<Target>> {
+pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
     let due = sqlx::query_as(
         "UPDATE sandboxes SET rolled_at = now() WHERE id = (
              SELECT s.id FROM sandboxes s JOIN tenants t ON t.id = s.tenant_id
              WHERE s.holds_memory AND s.state = 'running' AND s.rolling_snapshots AND s.claimed_by IS NULL
-                 AND s.rolled_at + make_interval(secs =>
+                 AND s.node_id <> ALL($2) AND s.rolled_at + make_interval(secs =>
                      coalesce((t.settings->'snapshot_interval_s')::bigint, $1)) <= now()
              ORDER BY s.rolled_at LIMIT 1 FOR NO KEY UPDATE OF s SKIP LOCKED)
-         RETURNING tenant_id, id",
+         RETURNING tenant_id, id, node_id",
     );
-    let due = due.bind(i64::from(Settings::default().snapshot_interval_s));
+    let due = due
+        .bind(i64::from(Settings::default().snapshot_interval_s))
+        .bind(busy);
     Ok(due.fetch_optional(&mut *app.db.connection().await?).await?)
 }
 

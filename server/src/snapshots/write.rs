@@ -135,9 +135,9 @@ pub async fn insert_pending(
 ) -> Result<Option<SnapshotId>> {
     let inserted = sqlx::query_scalar(
         "INSERT INTO snapshots (id, files_id, kind, status, tenant_id, app_id, sandbox_id, parent_id, template,
-             vcpus, memory_mib, disk_mib, sealed_env, network, software)
+             vcpus, memory_mib, disk_mib, sealed_env, network, software, node_id)
          SELECT $2, $2, $3, 'pending', tenant_id, app_id, id, base, template,
-             vcpus, memory_mib, disk_mib, sealed_env, network, software
+             vcpus, memory_mib, disk_mib, sealed_env, network, software, node_id
          FROM sandboxes WHERE id = $1
          RETURNING (SELECT files_id FROM snapshots base WHERE base.id = snapshots.parent_id)",
     );
@@ -149,13 +149,13 @@ pub async fn insert_pending(
         .await?)
 }
 
-/// Letting go of things, and saving them for a shutdown or a rekey, work past the quota too.
+/// Letting go of things, and saving them for a shutdown, a move or a rekey, work past the quota too.
 async fn check_quota(claim: &Claim, db: &mut PgConnection) -> Result<()> {
     let tenant = claim.sandbox.tenant_id;
     let used_bytes = collection::charge(db, tenant, 0).await?;
     if matches!(
         claim.operation,
-        Operation::Delete | Operation::Detach | Operation::Rekey
+        Operation::Delete | Operation::Detach | Operation::Rekey | Operation::Move
     ) || matches!(claim.actor, Actor::Operator)
         || claim.sandbox.quarantined
     {

@@ -13,7 +13,7 @@ use crate::{
     backup::{self, Piece, ROWS_DIR, import::ImportError},
 };
 
-async fn back_up(server: &Server) -> Vec<u8> {
+pub(super) async fn back_up(server: &Server) -> Vec<u8> {
     let stream = to_bytes(backup::stream(&server.app), usize::MAX).await;
     stream.unwrap().into()
 }
@@ -35,7 +35,10 @@ fn unpack(mut stream: &[u8], dir: &Path) {
     }
 }
 
-async fn restore(stream: &[u8], database: PgConnectOptions) -> Result<Server, StartError> {
+pub(super) async fn restore(
+    stream: &[u8],
+    database: PgConnectOptions,
+) -> Result<Server, StartError> {
     let dir = tempfile::tempdir().unwrap();
     unpack(stream, dir.path());
     let config = Config {

@@ -13,6 +13,7 @@ mod mcp;
 mod network;
 mod operation;
 mod postgres;
+mod scheduling;
 mod site;
 
 use axum::{

@@ -46,6 +46,9 @@ impl Status for NodeState {
         match self {
             Self::Enrolled => Tone::Info.badge("Enrolled"),
             Self::Ready => Tone::Good.badge("Ready"),
+            Self::Cordoned => Tone::Info.badge("Cordoned"),
+            Self::Draining => Tone::Warning.badge("Draining"),
+            Self::Drained => Tone::Info.badge("Drained"),
             Self::Silent => Tone::Warning.badge("Silent"),
             Self::Lost => Tone::Bad.badge("Lost"),
             Self::Revoked => Tone::Bad.badge("Revoked"),

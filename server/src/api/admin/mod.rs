@@ -10,6 +10,7 @@ pub(super) mod gate;
 mod network;
 mod people;
 mod sandboxes;
+mod scheduling;
 mod site;
 mod tenants;
 
@@ -26,6 +27,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .merge(tenants::routes())
         .merge(appliance::routes())
+        .merge(scheduling::routes())
         .merge(site::routes())
         .merge(apps::routes())
         .merge(sandboxes::routes())
