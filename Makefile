@@ -106,6 +106,7 @@ test-packages: toolchain tests/browser/node_modules tests/sdk/node_modules
 test-peers: test-packages
 	@tests/install-vault.sh "$(abspath $(TARGET_DIR))/vault"
 	@tests/install-gitea.sh "$(abspath $(TARGET_DIR))/gitea"
+	@tests/install-garage.sh "$(abspath $(TARGET_DIR))/garage"
 	@tests/install-python.sh tests/product/connectors/requirements.txt "$(abspath $(TARGET_DIR))/mcp"
 	@tests/install-python.sh tests/sdk/requirements.txt "$(abspath $(TARGET_DIR))/sdks"
 	@tests/run.sh prepare-lab

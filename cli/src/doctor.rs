@@ -137,6 +137,7 @@ impl Doctor {
             ("images", Warning, self.images()),
             ("appliance_key", Warning, self.appliance_key(dir)),
             ("backups", Warning, backups(dir)),
+            ("store", Failed, store(dir).await),
             ("tenant_keys", Warning, tenant_keys(dir).await),
             ("appliance", Warning, appliance(dir).await),
         ];
@@ -272,6 +273,18 @@ fn backups(dir: &DataDir) -> Result<String> {
     host::require_programs(&[backup::AGE])?;
     backup::public_key(dir)?;
     Ok("a recovery key has been issued".into())
+}
+
+async fn store(dir: &DataDir) -> Result<String> {
+    let admin = admin::Client::new(dir.path());
+    let Ok(Ok(status)) = tokio::time::timeout(APPLIANCE_TIMEOUT, admin.store()).await else {
+        return Ok("not checked, since no appliance answers".into());
+    };
+    let place = admin::store::describe(&status);
+    match status.fault {
+        Some(fault) => bail!("it should be {place}, but {fault}"),
+        None => Ok(place),
+    }
 }
 
 async fn tenant_keys(dir: &DataDir) -> Result<String> {

@@ -17,6 +17,7 @@ const DISCARD_PATIENCE: Duration = Duration::from_secs(5);
 /// A node that has been away thaws nothing before it has caught up with what happened meanwhile:
 /// its sandboxes may run elsewhere by now, and a key may have been revoked.
 pub async fn accept(node: &Arc<Node>, lease: Lease, sent: Instant) {
+    node.store.follow(lease.store_directory);
     for (container, verdict) in lease.containers {
         node.storage.end_if_due(container, verdict);
         tokio::spawn(obey(node.clone(), container, verdict, sent));

@@ -18,7 +18,7 @@ use bulkhead_protocol::{
         Start, Started, Upload, Uploaded, Verdict, VmStatus,
     },
 };
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture};
 use tokio::time::{Instant, sleep};
 use tokio_util::{
     io::{ReaderStream, StreamReader},
@@ -166,13 +166,14 @@ async fn upload(
         async move { storage.open(&keys).await }
     });
     let container = opening.await.to("open a container")??;
-    let store = node.store.tenant(&upload.keys);
+    let (store, directory) = node.store.tenant_and_directory(&upload.keys).await;
+    let full = OptionFuture::from(directory.map(|directory| at_reserve(&node, directory)));
     let uploading = container
         .snapshots
         .upload(&store, id, &upload.parts, upload.verify);
     tokio::select! {
         biased;
-        () = at_reserve(&node, &node.store_dir) => Err(Error::StoreFull),
+        Some(()) = full => Err(Error::StoreFull),
         uploaded = container.while_in_use(uploading) => uploaded.map(Json),
     }
 }
@@ -193,7 +194,8 @@ async fn install(
 ) -> Result<Json<()>> {
     let built = &node.templates.built;
     let full = at_reserve(&node, built.dir());
-    (built.install(&node.store, &name, &install, full).await).map(Json)
+    let store = node.store.tenant(&install.keys).await;
+    (built.install(&store, &name, &install, full).await).map(Json)
 }
 
 async fn uninstall(State(node): Shared, Path(name): Path<String>) -> Result<Json<()>> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bulkhead_protocol::{BuildId, Part, node::Install};
-use bulkhead_store::Store;
+use bulkhead_store::TenantStore;
 use tokio::sync::Mutex;
 
 use crate::{
@@ -50,7 +50,7 @@ impl Built {
     /// The earlier build of that name is in use until this one is whole. `full` ends the attempt.
     pub async fn install(
         &self,
-        store: &Store,
+        store: &TenantStore,
         name: &str,
         install: &Install,
         full: impl Future<Output = ()>,
@@ -93,14 +93,19 @@ impl Built {
     }
 }
 
-async fn fetch(store: &Store, install: &Install, unfinished: &Path, path: &Path) -> Result<()> {
+async fn fetch(
+    store: &TenantStore,
+    install: &Install,
+    unfinished: &Path,
+    path: &Path,
+) -> Result<()> {
     // An attempt that was given up may still be writing to the old file.
     files::remove_file(unfinished)?;
     let (part, file) = (
         Part::Disk.of(install.snapshot),
         files::open_writable(unfinished)?,
     );
-    store.tenant(&install.keys).get(part, file, None).await?;
+    store.get(part, file, None).await?;
     let (unfinished, path) = (unfinished.to_owned(), path.to_owned());
     blocking(move || files::publish(&unfinished, &path)).await
 }

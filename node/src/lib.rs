@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `api`, `server`, `heartbeat`, `answer`, `lease`, `identity` | Talking to the server |
+//! | `store` | Reaching the snapshot store |
 //! | `adopt`, `watchdog`, `fence` | Dealing with what a dead node leaves |
 //! | `sandbox` | The task that owns a sandbox's VM |
 //! | `templates`, `pool` | Having something to restore, or something restored already |
@@ -31,6 +32,7 @@ mod pool;
 mod sandbox;
 mod server;
 mod storage;
+mod store;
 mod system;
 mod templates;
 mod vm;
@@ -48,7 +50,6 @@ use std::{
 };
 
 use bulkhead_net::cluster::{self, Address, Credentials};
-use bulkhead_store::Store;
 pub use error::Error;
 pub use gateway::{GatewayCommand, relay::relay_socket};
 pub use identity::NodeIdentity;
@@ -69,6 +70,7 @@ use crate::{
     pool::Pool,
     sandbox::{Sandboxes, SavedVms},
     storage::Storage,
+    store::StoreAccess,
     system::{MIB, cgroup::Cgroup, files},
     templates::Templates,
     vm::Launcher,
@@ -84,6 +86,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(500);
 pub struct Config {
     /// Holds the tenants' containers and the templates' boot snapshots.
     pub dir: PathBuf,
+    /// Where the site's store is, if it is a directory on this host.
     pub store_dir: PathBuf,
     pub listen: SocketAddr,
     pub server: Address,
@@ -129,8 +132,7 @@ struct Node {
     launcher: Arc<Launcher>,
     templates: Templates,
     storage: Arc<Storage>,
-    store: Store,
-    store_dir: PathBuf,
+    store: StoreAccess,
     sandboxes: Sandboxes,
     saved: SavedVms,
     pool: Pool,
@@ -201,8 +203,11 @@ async fn start(config: &Config, instance: &Instance) -> Result<Arc<Node>> {
                 .unwrap_or(DEFAULT_RESERVE_MIB)
                 .saturating_mul(MIB),
         )?,
-        store: Store::local(&config.store_dir)?,
-        store_dir: config.store_dir.clone(),
+        // A connection of its own, so that no transfer delays a heartbeat.
+        store: StoreAccess::new(
+            config.store_dir.clone(),
+            cluster::server_client(&config.identity, config.server)?,
+        ),
         sandboxes: Sandboxes::default(),
         saved: SavedVms::open(&instance.dir)?,
         pool: Pool::default(),

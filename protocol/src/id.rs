@@ -123,6 +123,8 @@ ids! {
     SandboxId,
     SessionId,
     SnapshotId,
+    /// One directory or bucket that holds a site's snapshots.
+    StoreId,
     TemplateId,
     TenantId,
     UploadId,

@@ -17,7 +17,7 @@ pub mod software;
 pub use env::{Env, InvalidEnv};
 pub use id::{
     ApiKeyId, AppId, ApprovalId, BuildId, CommandId, GrantId, InvalidId, InvitationId, NodeId,
-    NodeTokenId, PersonId, SandboxId, SessionId, SnapshotId, TemplateId, TenantId, UploadId, VmId,
+    NodeTokenId, PersonId, SandboxId, SessionId, SnapshotId, StoreId, TemplateId, TenantId, UploadId, VmId,
     VolumeId, WatcherId,
 };
 pub use key::{Key, random_bytes};

@@ -25,7 +25,7 @@ use std::{fmt, net::SocketAddr, str::FromStr, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BuildId, Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, TenantId,
+    BuildId, Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, StoreId, TenantId,
     software::{Software, Versions},
 };
 
@@ -40,6 +40,9 @@ pub const TEMPLATES_VERSION: u32 = 2;
 pub const BUILT_PREFIX: &str = "build:";
 
 pub const HEARTBEAT_PATH: &str = "/cluster/v1/heartbeat";
+/// With an object's path after it, where a node can `GET`, `HEAD` and `PUT` that object. The answer
+/// for one that the store lacks is 410, so that no stray 404 reads as a damaged snapshot.
+pub const STORE_PATH: &str = "/cluster/v1/store";
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long after sending a heartbeat that was answered a node may run VMs.
 pub const RUN_LEASE: Duration = Duration::from_secs(30);
@@ -369,6 +372,9 @@ pub struct Lease {
     /// VMs that no sandbox stands for. A node whose lease had lapsed ends them before it thaws any.
     #[serde(default)]
     pub stale: Vec<(SandboxId, Generation)>,
+    /// The store, if it is a directory. A node that has this very one needs no server to reach it.
+    #[serde(default)]
+    pub store_directory: Option<StoreId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -29,6 +29,7 @@ use crate::{
     network::epochs,
     observe::Metrics,
     ports::Ports,
+    store::{self, SiteStore},
     trial::Trial,
 };
 
@@ -50,6 +51,7 @@ pub struct Shared {
     pub keys: keys::Keys,
     pub audit: audit::Log,
     pub rate_limits: RateLimits,
+    pub store: SiteStore,
     pub lifecycle: Lifecycle,
     pub network_bell: epochs::Bell,
     pub connectors: connectors::Memory,
@@ -84,7 +86,8 @@ impl App {
             keys: keys::Keys::new(config.pkcs11.clone(), &mut registry),
             audit: audit::Log::open(&appliance_key, &config.dir)?,
             rate_limits: RateLimits::default(),
-            lifecycle: Lifecycle::new(&config.store_dir, &mut registry)?,
+            store: SiteStore::new(&config.store_dir, &mut registry)?,
+            lifecycle: Lifecycle::new(&mut registry),
             network_bell: epochs::Bell::default(),
             connectors: connectors::Memory::default(),
             ports: Ports::new(config.sandbox_domain.clone()),
@@ -99,6 +102,7 @@ impl App {
         if let Some(restored) = restored {
             restored.settle(&app).await?;
         }
+        store::settle(&app).await?;
         Ok(app)
     }
 

@@ -151,7 +151,8 @@ impl Error {
     }
 
     pub fn store(cause: bulkhead_store::Error) -> Self {
-        Self::new(Code::StoreUnavailable, "the snapshot store failed").because(cause)
+        let detail = "the snapshot store is unreachable or full; try again later";
+        Self::new(Code::StoreUnavailable, detail).because(cause)
     }
 
     /// Adds what the operator needs to know and the caller should not.

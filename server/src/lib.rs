@@ -44,6 +44,7 @@ mod run;
 mod sandboxes;
 mod scheduling;
 mod snapshots;
+mod store;
 pub mod templates;
 mod tenants;
 #[cfg(test)]

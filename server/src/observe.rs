@@ -25,15 +25,17 @@ use tracing::{Instrument, field::Empty};
 use crate::{App, Error, Result, ports::Relayed};
 
 /// Polled by machines all day, and so logged only when they fail.
-const QUIET_ROUTES: [&str; 8] = [
+const QUIET_ROUTES: &[&str] = &[
     "/healthz",
     "/nodes",
     "/readyz",
+    "/store",
     "/metrics",
     bulkhead_protocol::node::HEARTBEAT_PATH,
     "/cluster/v1/gateway/changes",
     "/cluster/v1/gateway/decisions",
     "/cluster/v1/gateway/policy",
+    "/cluster/v1/store/{*object}",
 ];
 
 tokio::task_local! {

@@ -32,7 +32,7 @@ pub struct Config {
     /// The appliance key.
     pub key_file: KeyFile,
     pub pkcs11: Modules,
-    /// The snapshot store.
+    /// The snapshot store, unless the site has moved it to a bucket.
     pub store_dir: PathBuf,
     pub database: PgConnectOptions,
     /// More host names and addresses for the certificate that the server issues to itself.
@@ -133,6 +133,7 @@ pub async fn run(
         app.trial.passed().await;
         tokio::join!(
             app.db.monitor(),
+            crate::store::monitor(&app),
             crate::keys::watch(&app),
             app.db.between_outages(|| database_chores(&app)),
             every(REISSUE_INTERVAL, "renew the certificate", || async {

@@ -11,11 +11,11 @@ use std::{
 };
 
 use bulkhead_protocol::{PartRef, SnapshotId, TenantId};
-use futures::{StreamExt, TryStreamExt, stream};
-use object_store::{ObjectStoreExt, path::Path};
+use futures::{StreamExt, stream};
+use object_store::path::Path;
 
 use crate::{
-    Error, Store, blocking,
+    Error, Objects, Store, blocking,
     manifest::{self, Header, PREAMBLE_BYTES},
 };
 
@@ -51,14 +51,12 @@ pub struct Inventory {
 impl Store {
     pub async fn inventory(&self, tenant: TenantId) -> Result<Inventory, Error> {
         self.check_reachable().await?;
-        let sizes = (self.objects.list(Some(&tenant.as_str().into())))
-            .map_ok(|object| (object.location, object.size))
-            .try_collect()
-            .await
-            .map_err(|source| Error::unavailable("list", tenant, source))?;
-        let root = self.directory.join(tenant.as_str());
+        let objects = self.list(tenant.as_str()).await?.into_iter();
+        let sizes = objects.map(|it| (it.location, it.size)).collect();
+        let root = self.directory().map(|dir| dir.join(tenant.as_str()));
         let directories = blocking(move || {
-            snapshot_directories(root).map_err(|source| Error::unavailable("list", tenant, source))
+            let found = root.map_or(Ok(Vec::new()), snapshot_directories);
+            found.map_err(|source| Error::unavailable("list", tenant, source))
         });
         Ok(Inventory {
             store: self.clone(),
@@ -99,11 +97,10 @@ impl Inventory {
             chunks.clear();
         }
         let mut freed_bytes = 0;
-        for (object, bytes) in manifests.into_iter().chain(chunks) {
-            match self.store.objects.delete(&object).await {
-                Ok(()) | Err(object_store::Error::NotFound { .. }) => freed_bytes += bytes,
-                Err(source) => return Err(Error::unavailable("delete", object, source)),
-            }
+        for garbage in [manifests, chunks] {
+            let (objects, sizes): (Vec<_>, Vec<u64>) = garbage.into_iter().unzip();
+            self.store.delete(objects).await?;
+            freed_bytes += sizes.iter().sum::<u64>();
         }
 
         self.directories.retain(|(snapshot, _)| settled(*snapshot));
@@ -135,14 +132,14 @@ pub(crate) async fn read_header(
 ) -> (PartRef, Result<Header, Error>) {
     let object = manifest::path(tenant, part);
     let header = async {
-        let found = store.objects.head(&object).await;
-        let size = found.map_err(Error::reading(&object))?.size;
+        let Some(size) = store.size(&object).await? else {
+            return Err(store.missing(&object).await);
+        };
         let first = async |bytes: usize| {
             if bytes as u64 > size {
                 return Err(Error::corrupt(&object));
             }
-            let read = store.objects.get_range(&object, 0..bytes as u64).await;
-            read.map_err(Error::reading(&object))
+            store.read_range(&object, Some(0..bytes as u64)).await
         };
         let clear_bytes = Header::clear_bytes(&object, &first(PREAMBLE_BYTES).await?)?;
         let (clear, object) = (first(clear_bytes).await?, object.clone());

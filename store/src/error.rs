@@ -1,6 +1,9 @@
 use std::{fmt::Display, io};
 
+use bulkhead_protocol::StoreId;
 use object_store::path::Path;
+
+use crate::LABEL_FILE;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,6 +22,10 @@ pub enum Error {
         object: String,
         source: Box<dyn std::error::Error + Send + Sync>,
     },
+    #[error("the snapshot store does not answer")]
+    Down,
+    #[error("this is not the site's snapshot store, whose {LABEL_FILE} has the id {expected}")]
+    Foreign { expected: StoreId },
     /// A fault on this host, such as a full disk under the file that is being restored.
     #[error("could not read or write a snapshot's local file")]
     Local(#[from] io::Error),
@@ -27,11 +34,14 @@ pub enum Error {
 impl Error {
     /// The store answered, and what it holds cannot be used. Trying again will not help.
     pub fn is_damaged(&self) -> bool {
-        !matches!(self, Self::Unavailable { .. } | Self::Local(_))
+        !self.is_unavailable() && !matches!(self, Self::Local(_))
     }
 
     pub fn is_unavailable(&self) -> bool {
-        matches!(self, Self::Unavailable { .. })
+        matches!(
+            self,
+            Self::Unavailable { .. } | Self::Down | Self::Foreign { .. }
+        )
     }
 
     pub(crate) fn corrupt(object: &Path) -> Self {
@@ -40,7 +50,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn unavailable(
+    pub fn unavailable(
         operation: &'static str,
         object: impl Display,
         source: impl std::error::Error + Send + Sync + 'static,
@@ -49,15 +59,6 @@ impl Error {
             operation,
             object: object.to_string(),
             source: Box::new(source),
-        }
-    }
-
-    pub(crate) fn reading(object: &Path) -> impl FnOnce(object_store::Error) -> Self {
-        move |error| match error {
-            object_store::Error::NotFound { .. } => Self::Missing {
-                object: object.to_string(),
-            },
-            error => Self::unavailable("read", object, error),
         }
     }
 }

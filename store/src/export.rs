@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use bulkhead_protocol::{PartRef, TenantId};
 
-use crate::{Error, Store, collect::read_header, manifest};
+use crate::{Error, Objects, Store, collect::read_header, manifest};
 
 /// What it takes to restore some parts.
 #[derive(Debug, Default)]
@@ -40,7 +40,7 @@ impl Store {
     pub async fn sealed(&self, object: &str) -> Result<Option<Vec<u8>>, Error> {
         match self.read(&object.into()).await {
             Ok(bytes) => Ok(Some(bytes)),
-            Err(Error::Missing { .. }) => self.check_reachable().await.map(|()| None),
+            Err(Error::Missing { .. }) => Ok(None),
             Err(error) => Err(error),
         }
     }

@@ -8,34 +8,45 @@
 //! A manifest maps the whole file, so a restore never walks history. It refers only to its own
 //! chunks and to those of its parent's manifest, so collection is exact and needs no clock.
 //! `docs/snapshot-store.md` has the format.
+//!
+//! A [`Store`] is a directory or a bucket, and works on sealed objects without a key. A
+//! [`TenantStore`] seals and opens them, over any [`Objects`].
 
+mod anchors;
+mod bucket;
 mod collect;
 mod compact;
 mod error;
 mod export;
 mod extents;
 mod get;
+mod label;
 mod manifest;
+mod mirror;
+mod objects;
 mod put;
 mod reseal;
 mod seal;
 mod sparse;
+mod store;
 mod uploads;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use bulkhead_protocol::{PartRef, TenantId, node::TenantKeys};
-use object_store::{ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path as ObjectPath};
 
+pub use bucket::{Address, Credentials, InvalidSettings, Settings};
 pub use collect::{Collected, Inventory, Live};
 pub use error::Error;
 pub use export::Needed;
+pub use label::{LABEL_FILE, Label};
 use manifest::Manifest;
+pub use mirror::{Mirror, Progress};
+pub use object_store::path::Path as ObjectPath;
+pub use objects::{Name, Objects};
 pub use put::Delta;
 use seal::Sealer;
+pub use store::Store;
 
 /// The unit in which changes are tracked.
 const PAGE_BYTES: u32 = 4096;
@@ -43,64 +54,26 @@ const PAGE_BYTES: u32 = 4096;
 const CHUNK_PAGES: u32 = 256;
 /// How many chunks one transfer holds in memory at a time.
 const CHUNKS_IN_FLIGHT: usize = 4;
-
-#[derive(Debug, Clone)]
-pub struct Store {
-    objects: Arc<dyn ObjectStore>,
-    directory: Arc<PathBuf>,
-}
-
-impl Store {
-    /// A store in a directory that exists. Every write is synced before it counts.
-    pub fn local(dir: &Path) -> Result<Self, Error> {
-        let objects = LocalFileSystem::new_with_prefix(dir)
-            .map_err(|source| Error::unavailable("open", dir.display(), source))?;
-        Ok(Self {
-            objects: Arc::new(objects.with_fsync(true)),
-            directory: Arc::new(dir.to_owned()),
-        })
-    }
-
-    pub fn tenant(&self, keys: &TenantKeys) -> TenantStore {
-        TenantStore {
-            store: self.clone(),
-            tenant: keys.tenant,
-            sealer: Arc::new(Sealer::new(keys.version, &keys.snapshots)),
-        }
-    }
-
-    /// A directory that has gone must not read as lost snapshots, nor be made again by a write.
-    async fn check_reachable(&self) -> Result<(), Error> {
-        match tokio::fs::read_dir(&*self.directory).await {
-            Ok(_) => Ok(()),
-            Err(source) => Err(Error::unavailable("open", self.directory.display(), source)),
-        }
-    }
-
-    async fn read(&self, object: &ObjectPath) -> Result<Vec<u8>, Error> {
-        let bytes = async { self.objects.get(object).await?.bytes().await }.await;
-        Ok(bytes.map_err(Error::reading(object))?.into())
-    }
-
-    /// Returns how many bytes the object takes.
-    async fn write(&self, object: &ObjectPath, bytes: Vec<u8>) -> Result<u64, Error> {
-        let length = bytes.len() as u64;
-        match self.objects.put(object, bytes.into()).await {
-            Ok(_) => Ok(length),
-            Err(source) => Err(Error::unavailable("write", object, source)),
-        }
-    }
-}
+/// For requests that carry no data.
+const LOOKUPS_IN_FLIGHT: usize = 16;
 
 /// The store as seen with one tenant's key.
 #[derive(Debug, Clone)]
 pub struct TenantStore {
-    store: Store,
+    store: Arc<dyn Objects>,
     tenant: TenantId,
     sealer: Arc<Sealer>,
 }
 
 impl TenantStore {
+    pub fn new(objects: impl Objects + 'static, keys: &TenantKeys) -> Self {
+        Self {
+            store: Arc::new(objects),
+            tenant: keys.tenant,
+            sealer: Arc::new(Sealer::new(keys.version, &keys.snapshots)),
+        }
+    }
+
     async fn manifest(&self, part: PartRef) -> Result<Manifest, Error> {
         let object = manifest::path(self.tenant, part);
         let bytes = self.store.read(&object).await?;

@@ -11,18 +11,15 @@ use std::{
 
 use bulkhead_protocol::{PartRef, node::Uploaded};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use object_store::ObjectStoreExt;
 
 use crate::{
-    CHUNKS_IN_FLIGHT, Error, TenantStore, blocking,
+    CHUNKS_IN_FLIGHT, Error, LOOKUPS_IN_FLIGHT, TenantStore, blocking,
     compact::{self, Occupancy},
     extents::{self, Extent, Pages},
     manifest::{self, Chunk, Manifest},
     seal::FORMAT,
     sparse::{Batch, SparseFile},
 };
-
-const LOOKUPS_IN_FLIGHT: usize = 16;
 
 /// How a file relates to a part that is in the store.
 #[derive(Debug, Clone)]
@@ -45,10 +42,8 @@ impl TenantStore {
     ) -> Result<Uploaded, Error> {
         self.store.check_reachable().await?;
         let object = manifest::path(self.tenant, part);
-        match self.store.objects.head(&object).await {
-            Ok(_) => return Ok(Uploaded::default()),
-            Err(object_store::Error::NotFound { .. }) => {}
-            Err(source) => return Err(Error::unavailable("read", object, source)),
+        if self.store.size(&object).await?.is_some() {
+            return Ok(Uploaded::default());
         }
         let parent = match parent {
             Some(delta) => self.build_on(delta).await?,
@@ -81,7 +76,8 @@ impl TenantStore {
         } = upload;
         let (sealer, path) = (self.sealer.clone(), object.clone());
         let sealed = blocking(move || manifest.seal(&path, &sealer)).await?;
-        totals.stored_bytes += self.store.write(&object, sealed).await?;
+        totals.stored_bytes += sealed.len() as u64;
+        self.store.write(&object, sealed).await?;
         Ok(totals)
     }
 
@@ -105,14 +101,11 @@ impl TenantStore {
     async fn lost_among(&self, chunks: Vec<Chunk>) -> Result<HashSet<u32>, Error> {
         let look = |(index, chunk): (u32, Chunk)| async move {
             let object = chunk.path(self.tenant);
-            match self.store.objects.head(&object).await {
-                Ok(found) if found.size == chunk.stored_bytes => Ok(None),
-                Ok(_) | Err(object_store::Error::NotFound { .. }) => {
-                    tracing::error!(%object, "a chunk is lost, and so are the older snapshots that list it");
-                    Ok(Some(index))
-                }
-                Err(source) => Err(Error::unavailable("read", object, source)),
+            if self.store.size(&object).await? == Some(chunk.stored_bytes) {
+                return Ok::<_, Error>(None);
             }
+            tracing::error!(%object, "a chunk is lost, and so are the older snapshots that list it");
+            Ok(Some(index))
         };
         let looks = stream::iter((0..).zip(chunks)).map(look);
         let found: Vec<_> = looks
@@ -231,6 +224,7 @@ async fn write_chunk(
         Ok((chunk, sealer.seal(&chunk.path(tenant), &[FORMAT], &data)?))
     })
     .await?;
-    chunk.stored_bytes = store.store.write(&chunk.path(tenant), sealed).await?;
+    chunk.stored_bytes = sealed.len() as u64;
+    store.store.write(&chunk.path(tenant), sealed).await?;
     Ok((batch, Some(chunk)))
 }

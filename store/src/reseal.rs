@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt, stream};
 use object_store::path::Path;
 
 use crate::{
-    CHUNK_PAGES, CHUNKS_IN_FLIGHT, Error, Inventory, PAGE_BYTES, Store, blocking,
+    CHUNK_PAGES, CHUNKS_IN_FLIGHT, Error, Inventory, Objects, PAGE_BYTES, Store, blocking,
     manifest::{self, Manifest},
     seal::{FORMAT, Sealer},
 };
@@ -57,7 +57,7 @@ async fn reseal(store: Store, object: Path, sealers: Arc<[Sealer; 2]>) -> Result
         .await
     };
     match resealed.await {
-        Ok(bytes) => store.write(&object, bytes).await.map(drop),
+        Ok(bytes) => store.write(&object, bytes).await,
         Err(error) if error.is_damaged() => Ok(()),
         Err(error) => Err(error),
     }

@@ -4,9 +4,9 @@
 //! longer among the pending ones.
 
 use bulkhead_protocol::{TenantId, UploadId};
-use object_store::{ObjectStoreExt, path::Path};
+use object_store::path::Path;
 
-use crate::{Error, Store};
+use crate::{Error, Objects, Store};
 
 impl Store {
     pub async fn put_piece(
@@ -17,8 +17,7 @@ impl Store {
         sealed: Vec<u8>,
     ) -> Result<(), Error> {
         self.check_reachable().await?;
-        let written = self.write(&path(tenant, upload, number), sealed).await;
-        written.map(drop)
+        self.write(&path(tenant, upload, number), sealed).await
     }
 
     pub async fn piece(
@@ -32,12 +31,8 @@ impl Store {
     }
 
     pub async fn has_upload(&self, tenant: TenantId, upload: UploadId) -> Result<bool, Error> {
-        let object = path(tenant, upload, 0);
-        match self.objects.head(&object).await {
-            Ok(_) => Ok(true),
-            Err(object_store::Error::NotFound { .. }) => Ok(false),
-            Err(source) => Err(Error::unavailable("read", object, source)),
-        }
+        self.check_reachable().await?;
+        Ok(self.size(&path(tenant, upload, 0)).await?.is_some())
     }
 }
 

@@ -218,7 +218,7 @@ fn objects(appliance: &Appliance) -> Vec<PathBuf> {
             .unwrap()
             .map(|entry| entry.unwrap().path())
     };
-    let objects = list(appliance.dir().join("store"))
+    let objects = (appliance.stored_tenants().into_iter())
         .flat_map(list)
         .flat_map(list);
     let objects = Vec::from_iter(objects);

@@ -376,8 +376,7 @@ async fn templates_outlast_a_crash_and_a_rekey_and_nothing_lies_in_clear() {
 
     app.delete("/v1/templates/kept").await.expect(204);
     until("the store to be free of it", async || {
-        let store = appliance.dir().join("store");
-        files_containing(&store, &[""]).is_empty()
+        (appliance.stored_tenants().iter()).all(|dir| files_containing(dir, &[""]).is_empty())
     })
     .await;
     appliance.stop().await;

@@ -7,6 +7,7 @@ use std::{
     process::Command,
 };
 
+use bulkhead_store::LABEL_FILE;
 use bulkhead_tests::{Appliance, Role, Sandbox, eventually, until};
 use nix::{
     mount::{MsFlags, mount, umount},
@@ -64,7 +65,7 @@ fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// Runs `then` while every chunk that the snapshot wrote has a flipped bit.
 async fn while_damaged(appliance: &Appliance, snapshot: &Value, then: impl AsyncFnOnce()) {
-    let tenant = children(&appliance.dir().join("store")).next().unwrap();
+    let tenant = appliance.stored_tenants().remove(0);
     let flip = || {
         let files = children(&tenant.join(snapshot.as_str().unwrap()));
         for chunk in files.filter(|file| file.extension().is_none()) {
@@ -139,11 +140,15 @@ async fn the_store_alone_restores_a_sandbox_and_its_faults_lose_nothing() {
         assert_eq!(sandbox.describe().await["state"], "running");
         assert_eq!(add(&sandbox, 0).await, 7);
     };
-    fs::rename(&store, store.with_extension("away")).unwrap();
+    // A directory without its label is what an unmounted store leaves.
+    let (label, away) = (store.join(LABEL_FILE), store.with_extension("away"));
+    fs::rename(&label, &away).unwrap();
     suspend_fails().await;
-    fs::rename(store.with_extension("away"), &store).unwrap();
+    fs::rename(&away, &label).unwrap();
+    let written = fs::read(&label).unwrap();
     let (tmpfs, tiny) = (Some("tmpfs"), Some("size=64k"));
     mount(tmpfs, &store, tmpfs, MsFlags::empty(), tiny).unwrap();
+    fs::write(&label, written).unwrap();
     suspend_fails().await;
     until("the unmount", async || umount(&store).is_ok()).await;
 
@@ -233,6 +238,6 @@ async fn a_node_that_restarts_keeps_files_and_time_outs_and_leaks_nothing() {
     }
     assert!(app.list("/v1/sandboxes").await.is_empty());
     until("the baseline", async || counts() == baseline).await;
-    let tenant = children(&appliance.dir().join("store")).next().unwrap();
+    let tenant = appliance.stored_tenants().remove(0);
     until("an empty store", async || children(&tenant).count() == 0).await;
 }

@@ -306,6 +306,12 @@ impl Appliance {
         &self.dir
     }
 
+    /// Each tenant's directory in the store.
+    pub fn stored_tenants(&self) -> Vec<PathBuf> {
+        let entries = crate::footprint::entries(self.dir.join("store"));
+        entries.filter(|entry| entry.is_dir()).collect()
+    }
+
     /// The files under `dir` in each unlocked container, such as `vms/*` or `snapshots`.
     pub fn in_containers(&self, dir: &str) -> Vec<PathBuf> {
         let mut found = vec![crate::footprint::run_dir(&self.dir)];

@@ -12,7 +12,7 @@ use bulkhead_server::admin::{
     ApiKey, AuditEntry, AuditQuery, ChainReport, CreatedApiKey, Enrolment, HostAct, KeyDetails,
     KeyQuery, KeyRequest, Named, NetworkRequest, NewApiKey, NewLoginLink, NewNode, NewNodeToken,
     NodeInfo, NodeToken, Page, PageQuery, Portal, Problem, Revocation, SOCKET, SignInLink, Tenant,
-    TenantChange,
+    TenantChange, BucketSettings, MoveProgress, StoreStatus,
 };
 use bulkhead_server::manage::admin_keys::{CreatedAdminKey, NewAdminKey};
 use reqwest::{Method, RequestBuilder, Response};
@@ -111,6 +111,14 @@ impl Client {
     /// Suspends every sandbox on the node, and returns how many there were.
     pub async fn suspend_node(&self, name: &str) -> Result<u32> {
         self.post("/nodes/suspend", &named(name)).await
+    }
+
+    pub async fn store(&self) -> Result<StoreStatus> {
+        self.get("/store", &()).await
+    }
+
+    pub async fn move_store(&self, bucket: &BucketSettings) -> Result<MoveProgress> {
+        self.post("/store/move", bucket).await
     }
 
     pub async fn vmm_versions(&self) -> Result<Vec<String>> {

@@ -8,6 +8,7 @@ mod key;
 mod login_link;
 mod network;
 mod node;
+pub mod store;
 mod tenant;
 
 use std::path::Path;
@@ -36,6 +37,9 @@ pub enum Command {
     /// Manage what a tenant's sandboxes may reach
     #[command(subcommand)]
     Network(network::Command),
+    /// See where snapshots are stored, and move them to S3
+    #[command(subcommand)]
+    Store(Box<store::Command>),
     /// Read and verify the audit log
     #[command(subcommand)]
     Audit(audit::Command),
@@ -50,6 +54,7 @@ impl Command {
             Self::AdminKey(command) => command.run(&client).await,
             Self::Key(command) => command.run(&client).await,
             Self::Network(command) => command.run(&client).await,
+            Self::Store(command) => command.run(&client).await,
             Self::Audit(command) => command.run(&client).await,
         }
     }

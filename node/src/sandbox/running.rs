@@ -183,7 +183,7 @@ impl Running {
         let held =
             content.map(|content| (self.container.snapshots.hold(content.snapshot), content));
         if let Some(content) = content {
-            let store = self.node.store.tenant(&keys);
+            let store = self.node.store.tenant(&keys).await;
             self.while_leased(self.container.snapshots.fetch(&store, content, None))
                 .await?;
         }

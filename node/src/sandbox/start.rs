@@ -76,7 +76,7 @@ pub async fn prepare(
             let parts: Vec<_> = machine
                 .chain(mounts.iter().map(|mount| Part::Volume(mount.slot)))
                 .collect();
-            let store = node.store.tenant(&keys);
+            let store = node.store.tenant(&keys).await;
             for part in parts {
                 container
                     .while_in_use(container.snapshots.fetch(&store, part.of(id), relative))

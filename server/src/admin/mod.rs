@@ -19,6 +19,8 @@
 //! | `POST /nodes/tokens` | [`NewNodeToken`] | [`NodeToken`] |
 //! | `POST /nodes/revoke` | [`Named`] | [`NodeInfo`] |
 //! | `POST /nodes/suspend` | [`Named`] | how many sandboxes it suspended |
+//! | `GET /store` | | [`StoreStatus`] |
+//! | `POST /store/move` | [`BucketSettings`] | [`MoveProgress`], once the site has moved |
 //! | `GET /vmm-versions` | | the VMM versions that snapshots were made on |
 //! | `GET /metrics` | | the metrics, as text |
 //! | `GET /ca` | | the public CA's certificate |
@@ -35,11 +37,16 @@ mod network;
 mod nodes;
 pub(crate) mod routes;
 mod socket;
+mod store;
 
 use std::fmt;
 
 pub use bulkhead_protocol::membership::Enrolment;
 use bulkhead_protocol::{ApiKeyId, NodeId, node::VmmKind};
+pub use bulkhead_store::{
+    Address as BucketAddress, Credentials as BucketCredentials, Progress as MoveProgress,
+    Settings as BucketSettings,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use time::OffsetDateTime;
@@ -62,6 +69,7 @@ pub use crate::{
     },
     paging::{Page, PageQuery},
     people::links::SignInLink,
+    store::StoreStatus,
     tenants::{Quotas, Settings, Tenant},
 };
 

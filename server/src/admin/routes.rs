@@ -39,6 +39,7 @@ pub(crate) fn router(app: &App) -> Router {
         .route("/keys", get(super::key::list).post(super::key::act))
         .route("/network", post(super::network::act))
         .merge(super::nodes::routes())
+        .merge(super::store::routes())
         .route("/vmm-versions", get(list_vmm_versions))
         .route("/metrics", get(api::status::metrics))
         .route("/ca", get(certificate_authority))

@@ -46,6 +46,7 @@ pub(crate) fn router(app: &App) -> Router {
         .route(membership::SUSPEND_PATH, post(suspend))
         .route(membership::LEAVE_PATH, post(leave))
         .layer(from_fn_with_state(app.clone(), trial::refuse))
+        .merge(super::objects::routes())
         .route(membership::GREET_PATH, post(greet))
         .route(HEARTBEAT_PATH, post(heartbeat));
     let router = router.route_layer(from_fn_with_state(app.clone(), admit));
@@ -60,7 +61,7 @@ pub(crate) fn join_router(app: &App) -> Router {
     super::finish(app, router)
 }
 
-fn node_of(peer: Option<&Peer>) -> Result<NodeId> {
+pub(super) fn node_of(peer: Option<&Peer>) -> Result<NodeId> {
     let refusal = || Error::new(Code::Unauthenticated, "only a node may call this");
     peer.and_then(Peer::node).ok_or_else(refusal)
 }

@@ -10,6 +10,7 @@ pub mod extract;
 mod files;
 mod key;
 mod network;
+mod objects;
 mod openapi;
 mod output;
 mod ports;

@@ -100,18 +100,18 @@ impl Fault {
 #[derive(Debug)]
 pub(super) struct Verifier<'a> {
     key: &'a hmac::Key,
-    anchor: Head,
+    anchors: Vec<Head>,
     reached: Head,
 }
 
 impl<'a> Verifier<'a> {
-    /// The chain must pass through `anchor`. It may go on, since a crash can come between sealing
-    /// a batch and anchoring it.
-    pub fn new(key: &'a hmac::Key, anchor: Head) -> Self {
+    /// The chain must pass through each of `anchors`. It may go on, since a crash can come between
+    /// sealing a batch and anchoring it.
+    pub fn new(key: &'a hmac::Key, anchors: Vec<Head>) -> Self {
         let reached = Head::default();
         Self {
             key,
-            anchor,
+            anchors,
             reached,
         }
     }
@@ -123,7 +123,7 @@ impl<'a> Verifier<'a> {
 
     pub fn check(&mut self, entry: &Sealed) -> Vec<Fault> {
         let (seq, expected) = (entry.head.seq, self.reached.next(self.key, &entry.mac));
-        let is_off_anchor = seq == self.anchor.seq && entry.head != self.anchor;
+        let is_off_anchor = (self.anchors.iter()).any(|it| it.seq == seq && *it != entry.head);
         let mut faults = Vec::new();
         if seq > expected.seq {
             faults.push(Fault::removed(expected.seq, seq - 1));
@@ -142,7 +142,8 @@ impl<'a> Verifier<'a> {
     }
 
     pub fn finish(self) -> Option<Fault> {
-        let (reached, anchored) = (self.reached.seq, self.anchor.seq);
+        let anchored = self.anchors.iter().map(|anchor| anchor.seq).max()?;
+        let reached = self.reached.seq;
         (reached < anchored).then(|| Fault::removed(reached + 1, anchored))
     }
 }

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bulkhead_protocol::Key;
+use bulkhead_protocol::{Key, random_bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{chain::Head, signing::Signer};
@@ -36,14 +36,21 @@ pub enum HeadsError {
 #[derive(Debug, Serialize, Deserialize)]
 struct Document {
     version: u32,
+    /// Names this server's copy in a bucket.
+    #[serde(default = "new_server")]
+    server: String,
     chains: BTreeMap<String, Head>,
+}
+
+fn new_server() -> String {
+    hex::encode(random_bytes::<8>())
 }
 
 #[derive(Debug)]
 pub(super) struct Heads {
     path: PathBuf,
     key: Signer,
-    chains: BTreeMap<String, Head>,
+    document: Document,
     is_saved: bool,
 }
 
@@ -51,26 +58,49 @@ impl Heads {
     pub fn open(dir: &Path, seed: &Key) -> Result<Self, HeadsError> {
         let path = dir.join(HEADS_FILE);
         let key = Signer::new(seed)?;
-        let chains = match fs::read(&path) {
+        let document = match fs::read(&path) {
             Ok(file) => parse(&file, &key).ok_or_else(|| HeadsError::Damaged(path.clone()))?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Document {
+                version: VERSION,
+                server: new_server(),
+                chains: BTreeMap::new(),
+            },
             Err(error) => return Err(HeadsError::Read(path, error)),
         };
         Ok(Self {
             path,
             key,
-            chains,
+            document,
             is_saved: true,
         })
     }
 
     pub fn chains(&self) -> &BTreeMap<String, Head> {
-        &self.chains
+        &self.document.chains
+    }
+
+    pub fn of(&self, chain: &str) -> Head {
+        self.chains().get(chain).cloned().unwrap_or_default()
+    }
+
+    pub fn server(&self) -> &str {
+        &self.document.server
+    }
+
+    /// The file's text.
+    pub fn signed(&self) -> String {
+        let json = serde_json::json!(self.document).to_string();
+        format!("{json}\n{}\n", hex::encode(self.key.sign(&json)))
+    }
+
+    /// The heads in another server's file, if it is sound.
+    pub fn read(&self, file: &[u8]) -> Option<BTreeMap<String, Head>> {
+        parse(file, &self.key).map(|document| document.chains)
     }
 
     /// A head only ever moves forward, so a chain that was cut short cannot be made to look whole.
     pub fn advance(&mut self, chain: String, head: Head) {
-        let known = self.chains.entry(chain).or_default();
+        let known = self.document.chains.entry(chain).or_default();
         if head.seq > known.seq {
             *known = head;
             self.is_saved = false;
@@ -81,13 +111,7 @@ impl Heads {
         if self.is_saved {
             return Ok(());
         }
-        let document = Document {
-            version: VERSION,
-            chains: self.chains.clone(),
-        };
-        let json = serde_json::json!(document).to_string();
-        let signature = hex::encode(self.key.sign(&json));
-        let (path, text) = (self.path.clone(), format!("{json}\n{signature}\n"));
+        let (path, text) = (self.path.clone(), self.signed());
         tokio::task::spawn_blocking(move || replace(&path, &text))
             .await
             .unwrap_or_else(|error| Err(error.into()))
@@ -97,13 +121,13 @@ impl Heads {
     }
 }
 
-fn parse(file: &[u8], key: &Signer) -> Option<BTreeMap<String, Head>> {
+fn parse(file: &[u8], key: &Signer) -> Option<Document> {
     let (json, signature) = str::from_utf8(file).ok()?.trim_end().split_once('\n')?;
     if !key.has_signed(json, &hex::decode(signature).ok()?) {
         return None;
     }
     let document: Document = serde_json::from_str(json).ok()?;
-    (document.version == VERSION).then_some(document.chains)
+    (document.version == VERSION).then_some(document)
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {

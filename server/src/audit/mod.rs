@@ -12,6 +12,7 @@
 //! Sealing in batches keeps the chain's lock away from requests. The keys come from the
 //! appliance's key, so whoever holds only the database can forge nothing.
 
+mod anchors;
 mod chain;
 mod denials;
 pub(crate) mod export;
@@ -25,11 +26,11 @@ mod search;
 mod signing;
 mod syslog;
 
-use std::{fmt, path::Path};
+use std::{fmt, path::Path, sync::Mutex};
 
 use aws_lc_rs::hmac;
 use bulkhead_kms::{ApplianceKey, Secrets};
-use bulkhead_protocol::TenantId;
+use bulkhead_protocol::{StoreId, TenantId};
 use serde_json::{Value, json};
 use sqlx::PgConnection;
 use time::OffsetDateTime;
@@ -59,6 +60,8 @@ pub struct Log {
     signer: Signer,
     /// Held for as long as a batch is being sealed.
     heads: tokio::sync::Mutex<Heads>,
+    /// The heads that were last left in a bucket, and in which.
+    shared: Mutex<Option<(StoreId, String)>>,
     denials: Denials,
 }
 
@@ -68,6 +71,7 @@ impl Log {
             key: hmac::Key::new(hmac::HMAC_SHA256, key.audit_chain().expose()),
             signer: Signer::new(&key.audit_signing())?,
             heads: Heads::open(dir, &key.audit_signing())?.into(),
+            shared: Mutex::default(),
             denials: Denials::default(),
         })
     }

@@ -8,7 +8,7 @@ use time::OffsetDateTime;
 use utoipa::ToSchema;
 
 use super::{
-    Chain,
+    Chain, anchors,
     chain::{Head, Verifier},
     retention,
     seal::seal,
@@ -47,9 +47,9 @@ pub struct ChainReport {
 pub(crate) async fn verify_one(app: &App, chain: Chain) -> Result<ChainReport> {
     seal(app).await?;
     let name = chain.to_string();
-    let anchor = app.audit.heads.lock().await.chains().get(&name).cloned();
+    let anchors = anchors::of_all_servers(app).await?.remove(&name);
     let mut db = app.db.connection().await?;
-    let (entries, faults) = verify_chain(app, &mut db, &name, anchor.unwrap_or_default()).await?;
+    let (entries, faults) = verify_chain(app, &mut db, &name, anchors.unwrap_or_default()).await?;
     let tenant = sqlx::query_scalar("SELECT name FROM tenants WHERE id = $1").bind(&name);
     Ok(ChainReport {
         tenant: tenant.fetch_optional(&mut *db).await?,
@@ -59,11 +59,11 @@ pub(crate) async fn verify_one(app: &App, chain: Chain) -> Result<ChainReport> {
     })
 }
 
-/// Checks every chain that the database or the file of heads knows of. It needs no tenant's key.
+/// Checks every chain that the database or any server's heads know of. It needs no tenant's key.
 pub(crate) async fn verify(app: &App) -> Result<Vec<ChainReport>> {
     seal(app).await?;
     // The anchors are read first, so the database has at least what they cover.
-    let anchors = app.audit.heads.lock().await.chains().clone();
+    let anchors = anchors::of_all_servers(app).await?;
     let mut connection = app.db.connection().await?;
     let chains: Vec<(String, Option<String>)> = sqlx::query_as(
         "SELECT id, name
@@ -76,8 +76,8 @@ pub(crate) async fn verify(app: &App) -> Result<Vec<ChainReport>> {
 
     let mut reports = Vec::new();
     for (chain, tenant) in chains {
-        let anchor = anchors.get(&chain).cloned().unwrap_or_default();
-        let (entries, faults) = verify_chain(app, &mut connection, &chain, anchor).await?;
+        let anchors = anchors.get(&chain).cloned().unwrap_or_default();
+        let (entries, faults) = verify_chain(app, &mut connection, &chain, anchors).await?;
         reports.push(ChainReport {
             chain,
             tenant,
@@ -92,10 +92,10 @@ async fn verify_chain(
     app: &App,
     connection: &mut PgConnection,
     chain: &str,
-    anchor: Head,
+    anchors: Vec<Head>,
 ) -> Result<(u64, Vec<String>)> {
     let (mut tx, start) = retention::still_view(app, connection, chain).await?;
-    let mut verifier = Verifier::new(&app.audit.key, anchor).after(start);
+    let mut verifier = Verifier::new(&app.audit.key, anchors).after(start);
     let (mut count, mut faults) = (0, Vec::new());
     let mut entries = sqlx::query_as(
         "SELECT * FROM audit_entries WHERE tenant_id = $1 AND seq IS NOT NULL ORDER BY seq",

@@ -63,9 +63,15 @@ pub(super) async fn still_view<'a>(
     let mut tx = db
         .begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ")
         .await?;
-    let start = checkpoint(app, &mut tx, chain).await?;
+    let start = start(app, &mut tx, chain).await?;
+    Ok((tx, start))
+}
+
+/// The head that the chain starts after.
+pub(super) async fn start(app: &App, db: &mut PgConnection, chain: &str) -> Result<Head> {
+    let start = checkpoint(app, db, chain).await?;
     let start = start.map(|Checkpoint { seq, link, .. }| Head { seq, link });
-    Ok((tx, start.unwrap_or_default()))
+    Ok(start.unwrap_or_default())
 }
 
 /// A forged one counts as none, so that the entries before it show as removed.

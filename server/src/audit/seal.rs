@@ -8,15 +8,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sqlx::{FromRow, PgConnection};
+use sqlx::FromRow;
 
-use super::{chain::Head, denials, heads::Heads};
+use super::{anchors, chain::Head, denials, heads::Heads};
 use crate::{App, Error, Result, run::every};
 
 /// Also the longest that an entry could be removed without a trace.
 const INTERVAL: Duration = Duration::from_millis(500);
 /// How often the heads that other servers have moved are anchored here too.
 const CATCH_UP_INTERVAL: Duration = Duration::from_secs(60);
+const SHARE_INTERVAL: Duration = Duration::from_secs(2);
 const BATCH: u16 = 5000;
 
 pub(crate) async fn keep_sealing(app: &App) {
@@ -29,6 +30,9 @@ pub(crate) async fn keep_sealing(app: &App) {
             seal(app).await
         }),
         every(CATCH_UP_INTERVAL, "anchor the audit log", || catch_up(app)),
+        every(SHARE_INTERVAL, "share the audit log's heads", || {
+            anchors::share(app)
+        }),
     );
 }
 
@@ -67,13 +71,18 @@ async fn seal_batch(app: &App, heads: &mut Heads) -> Result<usize> {
     .fetch_all(&mut *tx)
     .await?;
 
-    let mut moved = BTreeMap::new();
+    let (mut moved, mut forked) = (BTreeMap::new(), Vec::new());
     let (mut ids, mut seqs, mut links) = (Vec::new(), Vec::new(), Vec::new());
     for (id, chain, mac) in pending {
         let head = match moved.entry(chain) {
             btree_map::Entry::Occupied(head) => head.into_mut(),
             btree_map::Entry::Vacant(slot) => {
-                let head = furthest(&mut tx, heads, slot.key()).await?;
+                let chain = slot.key();
+                let head = anchors::furthest(&mut tx, chain, &heads.of(chain)).await?;
+                anchors::approach(app, &mut tx, heads, chain, &head).await?;
+                if heads.of(chain) != head {
+                    forked.push(chain.clone());
+                }
                 slot.insert(head)
             }
         };
@@ -94,22 +103,13 @@ async fn seal_batch(app: &App, heads: &mut Heads) -> Result<usize> {
     .await?;
     tx.commit().await?;
 
+    // There the anchor is the evidence, and stays.
+    moved.retain(|chain, _| !forked.contains(chain));
     for (chain, head) in moved {
         heads.advance(chain, head);
     }
     app.metrics.audit_sealed.inc_by(ids.len() as u64);
     Ok(ids.len())
-}
-
-/// If the database's tail was cut off, going on from the anchor keeps the gap for ever.
-async fn furthest(tx: &mut PgConnection, heads: &Heads, chain: &str) -> Result<Head> {
-    let anchor = heads.chains().get(chain).cloned().unwrap_or_default();
-    let tail = sqlx::query_as(
-        "SELECT seq, link FROM audit_entries
-         WHERE tenant_id = $1 AND seq > $2 ORDER BY seq DESC LIMIT 1",
-    );
-    let tail = tail.bind(chain).bind(anchor.seq).fetch_optional(tx).await?;
-    Ok(tail.unwrap_or(anchor))
 }
 
 /// Anchors what was sealed just before a crash, or by another server.
@@ -130,8 +130,9 @@ async fn catch_up(app: &App) -> Result<()> {
     .fetch_all(&mut *app.db.lookup().await?)
     .await?;
     let mut heads = app.audit.heads.lock().await;
+    let mut db = app.db.connection().await?;
     for tail in tails {
-        heads.advance(tail.id, tail.head);
+        anchors::approach(app, &mut db, &mut heads, &tail.id, &tail.head).await?;
     }
     heads.save().await.map_err(Error::internal)
 }

@@ -151,6 +151,7 @@ pub(super) struct Walk {
     chain: Chain,
     filter: Filter,
     anchor: Head,
+    end: Head,
     reached: Head,
 }
 
@@ -166,12 +167,15 @@ pub(super) struct Step {
 impl Walk {
     pub async fn start(app: &App, chain: Chain, filter: Filter) -> Result<Self> {
         seal(app).await?;
-        let heads = app.audit.heads.lock().await;
-        let anchor = heads.chains().get(&chain.to_string()).cloned();
+        let name = chain.to_string();
+        let anchor = app.audit.heads.lock().await.of(&name);
+        // Another server may have sealed more.
+        let end = super::anchors::furthest(&mut *app.db.lookup().await?, &name, &anchor).await?;
         Ok(Self {
             chain,
             filter,
-            anchor: anchor.unwrap_or_default(),
+            anchor,
+            end,
             reached: Head::default(),
         })
     }
@@ -188,7 +192,7 @@ impl Walk {
         query.push(" AS matches FROM audit_entries WHERE tenant_id = ");
         query.push_bind(&chain);
         query.push(" AND seq > ").push_bind(self.reached.seq);
-        query.push(" AND seq <= ").push_bind(self.anchor.seq);
+        query.push(" AND seq <= ").push_bind(self.end.seq);
         query.push(" ORDER BY seq LIMIT ").push_bind(BATCH);
         let mut steps: Vec<Step> = query.build_query_as().fetch_all(&mut *tx).await?;
 
@@ -202,7 +206,7 @@ impl Walk {
 
     /// The number of the last entry that it covers.
     pub fn end(&self) -> i64 {
-        self.anchor.seq
+        self.end.seq
     }
 
     pub fn finish(&self, app: &App) -> Option<Fault> {
@@ -210,6 +214,7 @@ impl Walk {
     }
 
     fn verifier<'a>(&self, app: &'a App) -> Verifier<'a> {
-        Verifier::new(&app.audit.key, self.anchor.clone()).after(self.reached.clone())
+        let anchors = vec![self.anchor.clone(), self.end.clone()];
+        Verifier::new(&app.audit.key, anchors).after(self.reached.clone())
     }
 }

@@ -84,7 +84,7 @@ async fn export(app: &App, out: &Output) -> Result<Summary> {
 
     let mut lost_objects = needed.unreadable.len() as u64;
     for object in needed.objects.into_keys() {
-        let sealed = app.lifecycle.store.sealed(&object).await;
+        let sealed = app.store.get()?.sealed(&object).await;
         match sealed.map_err(Error::store)? {
             Some(bytes) => out.file(format!("store/{object}"), bytes).await?,
             None => {
@@ -141,7 +141,7 @@ async fn needed_objects(app: &App, db: &mut PgConnection) -> Result<Needed> {
     let mut all = Needed::default();
     for tenant in tenants {
         let parts = collection::live_parts(db, tenant).await?;
-        let needed = app.lifecycle.store.needed(tenant, parts).await;
+        let needed = app.store.get()?.needed(tenant, parts).await;
         let mut needed = needed.map_err(Error::store)?;
         for part in &needed.unreadable {
             tracing::error!(%tenant, %part, "a backup lacks a part whose manifest is damaged");

@@ -1,4 +1,4 @@
-//! Keeping the store's objects as they are while a backup copies them.
+//! Keeping the store's objects as they are while a backup or a move copies them.
 //!
 //! The hold is a lock of the backup's own database session, so it binds every server and ends with
 //! a crash. Whoever deletes looks for it *after* deciding what to delete: if there is none, any
@@ -11,7 +11,7 @@ use crate::{App, Code, Error, Result};
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 /// Holds the store for as long as the connection lives.
-pub(super) async fn take(app: &App) -> Result<PgConnection> {
+pub(crate) async fn take(app: &App) -> Result<PgConnection> {
     let options = app.db.pool().connect_options();
     let mut connection = options.connect().await?;
     let settings = sqlx::query(
@@ -27,7 +27,8 @@ pub(super) async fn take(app: &App) -> Result<PgConnection> {
         Err(sqlx::Error::Database(error))
             if error.code().as_deref() == Some(LOCK_NOT_AVAILABLE) =>
         {
-            Err(Error::new(Code::Conflict, "another backup is being made"))
+            let detail = "another backup is being made, or the store is being moved";
+            Err(Error::new(Code::Conflict, detail))
         }
         Err(error) => Err(error.into()),
     }
@@ -44,7 +45,8 @@ pub async fn is_held(db: &mut PgConnection) -> Result<bool> {
 /// A rekey would seal the objects under a key that the backup lacks.
 pub async fn check_may_rekey(tx: &mut PgConnection) -> Result<()> {
     if is_held(tx).await? {
-        let detail = "the appliance is being backed up; rekey when that has ended";
+        let detail =
+            "the appliance is being backed up, or its store moved; rekey when that has ended";
         return Err(Error::new(Code::Conflict, detail));
     }
     Ok(())

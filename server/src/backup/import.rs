@@ -33,6 +33,7 @@ const SETTLE: &str = "
     UPDATE sandboxes SET saved_on_node = false WHERE saved_on_node;
     UPDATE nodes SET heartbeat_at = NULL, report = NULL, cordoned = false, draining = false;
     UPDATE store_usage SET has_garbage = true;
+    DELETE FROM store_location;
     DELETE FROM sessions;
     DELETE FROM sign_in_flows;
     DELETE FROM sign_in_links;

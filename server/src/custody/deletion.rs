@@ -81,8 +81,8 @@ async fn sweep(app: &App, tenant: TenantId) -> Result<()> {
         return Ok(());
     }
     let inventory = app
-        .lifecycle
         .store
+        .get()?
         .inventory(tenant)
         .await
         .map_err(Error::store)?;

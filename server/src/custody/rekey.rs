@@ -171,8 +171,8 @@ impl Rekey {
     async fn reseal_snapshots(&self, app: &App) -> Result<()> {
         let (tenant, version) = (self.tenant_id, self.old_version);
         let inventory = app
-            .lifecycle
             .store
+            .get()?
             .inventory(tenant)
             .await
             .map_err(Error::store)?;

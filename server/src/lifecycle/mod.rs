@@ -8,10 +8,9 @@ mod metrics;
 pub(crate) mod presence;
 mod turns;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bulkhead_protocol::{AppId, SandboxId, TenantId};
-use bulkhead_store::Store;
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
@@ -21,7 +20,7 @@ pub use self::{
 };
 use self::{dispatch::keep_dispatching, metrics::Metrics, presence::PresenceId};
 use crate::{
-    App, Code, Error, Result, custody,
+    App, Code, Result, custody,
     events::{self, Bell},
     network::decisions,
     node_client::Connections,
@@ -47,7 +46,6 @@ const SELDOM: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub struct Lifecycle {
-    pub store: Store,
     pub presence: PresenceId,
     pub connections: Connections,
     pub turns: Turns<SandboxId>,
@@ -62,9 +60,8 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub fn new(store_dir: &Path, registry: &mut Registry) -> Result<Self> {
-        Ok(Self {
-            store: Store::local(store_dir).map_err(Error::internal)?,
+    pub fn new(registry: &mut Registry) -> Self {
+        Self {
             presence: PresenceId::random(),
             connections: Connections::default(),
             turns: Turns::default(),
@@ -75,7 +72,7 @@ impl Lifecycle {
             repairs: Arc::new(Semaphore::new(REPAIRS)),
             token_search: tokio::sync::Mutex::default(),
             metrics: Metrics::new(registry),
-        })
+        }
     }
 }
 

@@ -20,7 +20,9 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A server that hangs sends no pings, and so loses its session and its claims.
-const HOLD: &str = "SELECT set_config('idle_session_timeout', '30s', false), pg_advisory_lock($1)";
+const HOLD: &str = "
+    SELECT set_config('idle_session_timeout', '30s', false), pg_advisory_lock($1),
+           pg_advisory_lock_shared('store_location'::regclass::integer, 0)";
 
 #[derive(Debug, Clone, Copy, sqlx::Type)]
 #[sqlx(transparent)]

@@ -88,6 +88,7 @@ pub async fn heartbeat(app: &App, node: NodeId, beat: Heartbeat) -> Result<Lease
         evict,
         containers,
         stale,
+        store_directory: app.store.directory_id(),
     })
 }
 

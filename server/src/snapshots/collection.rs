@@ -128,8 +128,8 @@ async fn begin(app: &App) -> Result<Option<(TenantId, i64)>> {
 /// if a backup holds the store.
 async fn collect(app: &App, tenant: TenantId) -> Result<Option<(Collected, i64)>> {
     let inventory = app
-        .lifecycle
         .store
+        .get()?
         .inventory(tenant)
         .await
         .map_err(Error::store)?;

@@ -14,6 +14,7 @@ use crate::{
     Actor, App, Code, Error, Result, keys,
     node_client::NodeClient,
     sandboxes::{Claim, Operation, Sandbox},
+    store,
     tenants::{self, Quota},
     volumes::{self, Mounted},
 };
@@ -52,6 +53,7 @@ pub async fn write(
 ) -> Result<Written> {
     let (app, sandbox) = (claim.app.clone(), claim.sandbox.clone());
     let keys = keys::for_saving(&app, sandbox.tenant_id, sandbox.node_id).await?;
+    let writing = store::for_writing(&app).await?;
     let id = saved
         .as_ref()
         .map_or_else(SnapshotId::random, |saved| saved.snapshot);
@@ -107,6 +109,7 @@ pub async fn write(
         };
         parts.extend(building_on(parent, contents.machine));
     }
+    let last = parts.last().map(|last| last.part.of(id));
     let uploaded = node
         .upload(
             id,
@@ -117,6 +120,9 @@ pub async fn write(
             },
         )
         .await?;
+    if let Some(last) = last {
+        writing.confirm(sandbox.tenant_id, last).await?;
+    }
     app.lifecycle.metrics.snapshot(&captured, uploaded);
     claim.step("uploaded");
     Ok(Written {

@@ -76,7 +76,7 @@ pub(crate) async fn labelled(app: &App, tenant: TenantId, label: &str) -> Result
     tx.commit().await?;
     let Some(id) = found else { return Ok(None) };
     // A restored backup has the row alone.
-    let is_there = app.lifecycle.store.has_upload(tenant, id).await;
+    let is_there = app.store.get()?.has_upload(tenant, id).await;
     Ok(is_there.map_err(Error::store)?.then_some(id))
 }
 
@@ -190,7 +190,8 @@ async fn store(
 
     let sealed = spawn_blocking(move || key.seal(&context(id, number), &piece));
     let sealed = sealed.await.map_err(Error::internal)??;
-    let stored = app.lifecycle.store.put_piece(tenant, id, number, sealed);
+    let writing = crate::store::for_writing(app).await?;
+    let stored = writing.store.put_piece(tenant, id, number, sealed);
     stored.await.map_err(Error::store)
 }
 
@@ -244,7 +245,7 @@ impl Stored {
     }
 
     async fn piece(&self, number: u64) -> Result<Bytes> {
-        let (store, id) = (&self.app.lifecycle.store, self.id);
+        let (store, id) = (self.app.store.get()?, self.id);
         let sealed = match store.piece(self.tenant, id, number).await {
             Err(error) if error.is_damaged() => return Err(gone()),
             read => read.map_err(Error::store)?,
