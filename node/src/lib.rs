@@ -147,8 +147,9 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<()> {
     umask(Mode::S_IRWXO);
     files::ensure_dir(&config.dir)?;
     let instance = Instance::at(&config.dir)?;
+    let credentials = Credentials::new(&config.identity.identity)?;
     let Some(node) = shutdown
-        .run_until_cancelled(start(&config, &instance))
+        .run_until_cancelled(start(&config, &instance, &credentials))
         .await
         .transpose()?
     else {
@@ -158,7 +159,6 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<()> {
         .await
         .to(&format!("listen on {}", config.listen))?;
     let address = listener.local_addr().to("find the node's address")?;
-    let credentials = Credentials::new(&config.identity.identity)?;
     let server = Server::new(&credentials, config.server.clone())?;
     let identity_path = NodeIdentity::path(&config.dir);
     // A connection of its own, so that no flood of the gateway's delays a heartbeat.
@@ -189,7 +189,11 @@ pub async fn tear_down(dir: &Path) -> Result<()> {
     cgroup.destroy().await
 }
 
-async fn start(config: &Config, instance: &Instance) -> Result<Arc<Node>> {
+async fn start(
+    config: &Config,
+    instance: &Instance,
+    credentials: &Credentials,
+) -> Result<Arc<Node>> {
     let cgroup = Cgroup::of(instance);
     cgroup.create()?;
     let (launcher, templates) = choose_vmm(config, instance, &cgroup).await?;
@@ -206,7 +210,7 @@ async fn start(config: &Config, instance: &Instance) -> Result<Arc<Node>> {
         // A connection of its own, so that no transfer delays a heartbeat.
         store: StoreAccess::new(
             config.store_dir.clone(),
-            cluster::server_client(&config.identity, config.server)?,
+            cluster::server_client(credentials, &config.server)?,
         ),
         sandboxes: Sandboxes::default(),
         saved: SavedVms::open(&instance.dir)?,

@@ -17,8 +17,8 @@ pub mod software;
 pub use env::{Env, InvalidEnv};
 pub use id::{
     ApiKeyId, AppId, ApprovalId, BuildId, CommandId, GrantId, InvalidId, InvitationId, NodeId,
-    NodeTokenId, PersonId, SandboxId, SessionId, SnapshotId, StoreId, TemplateId, TenantId, UploadId, VmId,
-    VolumeId, WatcherId,
+    NodeTokenId, PersonId, SandboxId, SessionId, SnapshotId, StoreId, TemplateId, TenantId,
+    UploadId, VmId, VolumeId, WatcherId,
 };
 pub use key::{Key, random_bytes};
 pub use snapshot::{InvalidPart, Part, PartRef, Slot};

@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use bulkhead_server::admin::{
-    ApiKey, AuditEntry, AuditQuery, ChainReport, CreatedApiKey, Enrolment, HostAct, KeyDetails,
-    KeyQuery, KeyRequest, Named, NetworkRequest, NewApiKey, NewLoginLink, NewNode, NewNodeToken,
-    NodeInfo, NodeToken, Page, PageQuery, Portal, Problem, Revocation, SOCKET, SignInLink, Tenant,
-    TenantChange, BucketSettings, MoveProgress, StoreStatus,
+    ApiKey, AuditEntry, AuditQuery, BucketSettings, ChainReport, CreatedApiKey, Enrolment, HostAct,
+    KeyDetails, KeyQuery, KeyRequest, MoveProgress, Named, NetworkRequest, NewApiKey, NewLoginLink,
+    NewNode, NewNodeToken, NodeInfo, NodeToken, Page, PageQuery, Portal, Problem, Revocation,
+    SOCKET, SignInLink, StoreStatus, Tenant, TenantChange,
 };
 use bulkhead_server::manage::admin_keys::{CreatedAdminKey, NewAdminKey};
 use reqwest::{Method, RequestBuilder, Response};

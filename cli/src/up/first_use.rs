@@ -67,10 +67,7 @@ pub async fn suspend_own_node(admin: &admin::Client, dir: &DataDir) -> Result<u3
 pub async fn ready_vmm(admin: &admin::Client, dir: &DataDir) -> Result<VmmKind> {
     loop {
         let own = own_node(admin, dir).await?;
-        match own
-            .filter(|own| own.state.is_up())
-            .and_then(|own| own.vmm)
-        {
+        match own.filter(|own| own.state.is_up()).and_then(|own| own.vmm) {
             Some(vmm) => return Ok(vmm),
             None => tokio::time::sleep(POLL_INTERVAL).await,
         }
