@@ -9,6 +9,8 @@ FILTER ?=
 BINARY ?=
 # A checkout of e2b-dev/E2B, for `make test-e2b`.
 E2B ?=
+# The last release's program, for `make test-previous`.
+PREVIOUS ?=
 
 BUILD_PACKAGES := build-essential libclang-dev libcryptsetup-dev pkg-config
 RUN_PACKAGES := age btrfs-progs ca-certificates curl debian-archive-keyring e2fsprogs fuse3 jq kmod mmdebstrap \
@@ -22,7 +24,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET_DIR)/release/bulkhead
 AS_ROOT := $(CURDIR)/packaging/as-root.sh
 
-.PHONY: run install bundle deb test test-long test-crashes test-lab test-e2b test-bundle bench bench-lab lint release debug
+.PHONY: run install bundle deb test test-long test-crashes test-cluster test-previous test-lab test-e2b test-bundle bench bench-lab lint release debug
 .PHONY: toolchain test-packages test-peers test-images
 
 run: release
@@ -56,6 +58,14 @@ test-long: test-images test-peers
 
 test-crashes: test-images test-peers
 	BULKHEAD_TEST_ALL_CRASHES=1 tests/run.sh short crashes::
+
+test-cluster: test-images test-peers
+	@packaging/install-packages.sh haproxy
+	RUST_TEST_THREADS=1 tests/run.sh short --nocapture cluster::faults::
+
+test-previous: test-images
+	"$(AS_ROOT)" "$(PREVIOUS)" prepare >/dev/null
+	BULKHEAD_TEST_PREVIOUS="$(abspath $(PREVIOUS))" tests/run.sh short previous::
 
 test-lab: test-images test-peers
 	tests/run.sh firecracker $(FILTER)

@@ -51,7 +51,8 @@ case $mode in
 short)
     if (($# == 0)); then
         echo "\`make test-long\` runs the ${#long[@]} tests in tests/long.txt."
-        set -- "${long[@]/#/--skip=}"
+        echo "\`make test-cluster\`, \`make test-previous\` and \`make bench\` run the others that are filtered out."
+        set -- "${long[@]/#/--skip=}" --skip=cluster::faults:: --skip=previous:: --skip=benchmark::
     fi
     run test --workspace --no-fail-fast -- "$@"
     ;;
@@ -75,12 +76,12 @@ firecracker)
     use_firecracker
     # These need the checkout, its tools or rsyslog, which the lab VM does not have.
     run test --workspace --test product -- --skip browser:: --skip bundle:: --skip sign_in:: --skip rsyslog \
-        --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: "$@"
+        --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: --skip cluster:: --skip previous:: "$@"
     ;;
 bench | bench-firecracker)
     # Its nodes are simulated, so it needs no VM.
     if [[ $mode == bench ]] && [[ $# == 0 || " $* " == *" placement "* ]]; then
-        run test --release --package bulkhead-server --lib -- --ignored --nocapture benchmark::placement
+        run test --release --package bulkhead-server --lib -- --nocapture benchmark::placement
         [[ $* != placement ]] || exit 0
     fi
     if [[ $mode == bench-firecracker ]] || has_kvm; then

@@ -1,6 +1,6 @@
 //! The routes that the server calls. [`bulkhead_protocol::node`] describes them.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
@@ -11,11 +11,11 @@ use axum::{
     routing::{delete, get, post, put},
 };
 use bulkhead_protocol::{
-    SandboxId, Slot, SnapshotId,
+    BuildId, SandboxId, Slot, SnapshotId,
     guest::{MAX_DATA_BYTES, MAX_MESSAGE_BYTES},
     node::{
-        Attach, Capture, Captured, ContainerId, Generation, Install, Refusal, RefusalKind, Saved,
-        Start, Started, Upload, Uploaded, Verdict, VmStatus,
+        Attach, Capture, Captured, ContainerId, Generation, Refusal, RefusalKind, Saved, Start,
+        Started, Upload, Uploaded, Verdict, VmStatus,
     },
 };
 use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture};
@@ -52,7 +52,8 @@ pub fn router(node: Arc<Node>) -> Router {
         .nest("/v1/vms/{sandbox}/{generation}", vm)
         .route("/v1/containers/{tenant}/{key_version}", delete(destroy))
         .route("/v1/snapshots/{snapshot}/upload", post(upload))
-        .route("/v1/templates/{name}", put(install).delete(uninstall))
+        .route("/v1/templates/{name}", delete(uninstall))
+        .route("/v1/templates/{name}/{build}", put(install))
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
         .with_state(node)
 }
@@ -141,8 +142,7 @@ async fn tunnel(State(node): Shared, Path((id, generation)): Vm, body: Body) -> 
     let (from_guest, mut to_guest) = guest.connect().await?.into_split();
 
     let sending = AbortOnDropHandle::new(tokio::spawn(async move {
-        let mut from_server =
-            StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
+        let mut from_server = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
         // A broken connection shows in the response.
         let _ = tokio::io::copy_buf(&mut from_server, &mut to_guest).await;
         // The guest would take a half-closed connection for a caller that has hung up.
@@ -189,13 +189,13 @@ async fn at_reserve(node: &Node, dir: &std::path::Path) {
 
 async fn install(
     State(node): Shared,
-    Path(name): Path<String>,
-    Json(install): Json<Install>,
+    Path((name, build)): Path<(String, BuildId)>,
+    disk: Body,
 ) -> Result<Json<()>> {
     let built = &node.templates.built;
     let full = at_reserve(&node, built.dir());
-    let store = node.store.tenant(&install.keys).await;
-    (built.install(&store, &name, &install, full).await).map(Json)
+    let disk = StreamReader::new(disk.into_data_stream().map_err(io::Error::other));
+    built.install(&name, build, disk, full).await.map(Json)
 }
 
 async fn uninstall(State(node): Shared, Path(name): Path<String>) -> Result<Json<()>> {

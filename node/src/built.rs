@@ -2,12 +2,16 @@
 
 use std::{
     fs,
+    io::{self, ErrorKind, SeekFrom},
     path::{Path, PathBuf},
 };
 
-use bulkhead_protocol::{BuildId, Part, node::Install};
-use bulkhead_store::TenantStore;
-use tokio::sync::Mutex;
+use bulkhead_protocol::{BuildId, node::DiskRun};
+use tokio::{
+    fs::File,
+    io::{AsyncBufRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, copy_buf},
+    sync::Mutex,
+};
 
 use crate::{
     error::{Context, Error, Result},
@@ -50,9 +54,9 @@ impl Built {
     /// The earlier build of that name is in use until this one is whole. `full` ends the attempt.
     pub async fn install(
         &self,
-        store: &TenantStore,
         name: &str,
-        install: &Install,
+        build: BuildId,
+        disk: impl AsyncBufRead + Unpin,
         full: impl Future<Output = ()>,
     ) -> Result<()> {
         let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_.:".contains(it);
@@ -60,8 +64,8 @@ impl Built {
             return Err(Error::UnknownTemplate(name.to_owned()));
         }
         let _turn = self.changing.lock().await;
-        let path = self.dir.join(format!("{name}@{}", install.build));
-        match self.disks().iter().find(|it| it.build == install.build) {
+        let path = self.dir.join(format!("{name}@{build}"));
+        match self.disks().iter().find(|it| it.build == build) {
             _ if path.exists() => {}
             Some(twin) => fs::hard_link(&twin.path, &path).on("link", &path)?,
             None => {
@@ -69,12 +73,12 @@ impl Built {
                 let fetched = tokio::select! {
                     biased;
                     () = full => Err(Error::OutOfDisk),
-                    fetched = fetch(store, install, &unfinished, &path) => fetched,
+                    fetched = receive(disk, &unfinished, &path) => fetched,
                 };
                 fetched.and(files::remove_file(&unfinished))?;
             }
         }
-        self.remove_but(name, Some(install.build))
+        self.remove_but(name, Some(build))
     }
 
     pub async fn remove(&self, name: &str) -> Result<()> {
@@ -93,19 +97,27 @@ impl Built {
     }
 }
 
-async fn fetch(
-    store: &TenantStore,
-    install: &Install,
-    unfinished: &Path,
-    path: &Path,
-) -> Result<()> {
+async fn receive(disk: impl AsyncBufRead + Unpin, unfinished: &Path, path: &Path) -> Result<()> {
     // An attempt that was given up may still be writing to the old file.
     files::remove_file(unfinished)?;
-    let (part, file) = (
-        Part::Disk.of(install.snapshot),
-        files::open_writable(unfinished)?,
-    );
-    store.get(part, file, None).await?;
+    let file = files::open_writable(unfinished)?.into();
+    write_runs(disk, file).await.on("receive", unfinished)?;
     let (unfinished, path) = (unfinished.to_owned(), path.to_owned());
     blocking(move || files::publish(&unfinished, &path)).await
+}
+
+async fn write_runs(mut disk: impl AsyncBufRead + Unpin, mut file: File) -> io::Result<()> {
+    loop {
+        let mut head = [0; _];
+        disk.read_exact(&mut head).await?;
+        let DiskRun { offset, length } = DiskRun::from_bytes(head);
+        if length == 0 {
+            file.flush().await?;
+            return file.set_len(offset).await;
+        }
+        file.seek(SeekFrom::Start(offset)).await?;
+        if copy_buf(&mut (&mut disk).take(length), &mut file).await? < length {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
 }

@@ -139,10 +139,62 @@ impl NodeIdentity {
 
 #[cfg(test)]
 mod tests {
+    use axum::{Json, Router, routing::post};
     use bulkhead_net::Authority;
+    use bulkhead_protocol::membership::{RENEW_PATH, Renewal};
     use time::Duration;
+    use tokio::net::TcpListener;
+    use tokio_util::sync::CancellationToken;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_certificate_that_is_due_is_replaced_with_a_new_key() {
+        let (now, node) = (OffsetDateTime::now_utc(), NodeId::random());
+        let (then, year) = (now - Duration::days(31), Duration::days(365));
+        let authority = std::sync::Arc::new(Authority::generate("test", then).unwrap());
+        let issue = |name| authority.issue(&[name], then, year).unwrap();
+        let (own, servers) = (
+            issue(cluster::node_name(node)),
+            issue(cluster::SERVER_NAME.into()),
+        );
+        let renew = async move |Json(Renewal { request }): Json<Renewal>| {
+            let signed = authority.sign(&request, cluster::node_name(node), now, year);
+            Json(Enrolment {
+                node,
+                certificate: signed.unwrap(),
+                ca: authority.certificate().into(),
+            })
+        };
+        let site = cluster::server_site(&servers, Router::new().route(RENEW_PATH, post(renew)));
+        let (site, listener) = (
+            site.unwrap(),
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        );
+        let credentials = Credentials::new(&own).unwrap();
+        let server = Server::new(&credentials, listener.local_addr().unwrap().into()).unwrap();
+
+        let old = NodeIdentity {
+            version: VERSION,
+            identity: own,
+            server: None,
+        };
+        let dir = tempfile::tempdir().unwrap();
+        let path = NodeIdentity::path(dir.path());
+        let written = async {
+            while !path.exists() {
+                sleep(std::time::Duration::from_millis(10)).await;
+            }
+        };
+        tokio::select! {
+            () = bulkhead_net::serve(listener, move |_| site.clone(), CancellationToken::new()) => {}
+            never = old.clone().keep_renewed(&path, &credentials, &server) => never,
+            () = written => {}
+        }
+        let new = NodeIdentity::read(&path).unwrap();
+        assert!(old.is_due(now) && !new.is_due(now) && new.node() == Some(node));
+        new.identity.check().unwrap();
+    }
 
     #[test]
     fn a_released_file_opens_and_its_ten_year_certificate_is_due_after_a_month() {

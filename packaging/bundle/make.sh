@@ -98,7 +98,7 @@ add_packages
 add_sdks
 add_licences_and_sbom
 cp --recursive "$checkout"/{README.md,LICENSE,docs} "$stage"
-cp --recursive "$packaging"/{systemd,bulkhead.toml} "$stage"
+cp --recursive "$packaging"/{systemd,monitoring,bulkhead.toml} "$stage"
 
 bundle=$dist/bulkhead-$version.tar
 fingerprint=$("$binary" bundle pack "$stage" --signing-key "$SIGNING_KEY" --output "$bundle")

@@ -11,7 +11,7 @@ docs=$root/usr/share/doc/bulkhead
 install_program "$root/usr" vendor-completions
 gzip -9 --no-name "$root"/usr/share/man/man1/*
 mkdir -p "$docs" "$root/DEBIAN" "$work/debian"
-cp --recursive "$checkout"/{README.md,docs} "$docs"
+cp --recursive "$checkout"/{README.md,docs,packaging/monitoring} "$docs"
 linked_crates >"$work/crates.json"
 cat "$checkout/LICENSE" <(crate_licences "$work/crates.json") >"$docs/copyright"
 

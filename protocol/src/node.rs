@@ -16,7 +16,8 @@
 //! | `POST …/{generation}/guest` | bytes for the guest daemon | its bytes, at the same time |
 //! | `DELETE /v1/containers/{tenant}/{key_version}` | | `null`; as [`Verdict::Destroy`], once it is done |
 //! | `POST /v1/snapshots/{snapshot}/upload` | [`Upload`] | [`Uploaded`] |
-//! | `PUT`, `DELETE /v1/templates/{name}` | [`Install`], nothing | `null` |
+//! | `PUT /v1/templates/{name}/{build}` | a disk, as [`DiskRun`]s | `null` |
+//! | `DELETE /v1/templates/{name}` | | `null` |
 //!
 //! Anything but 200 carries a [`Refusal`]. A node posts its [`Heartbeat`] to [`HEARTBEAT_PATH`].
 
@@ -25,7 +26,7 @@ use std::{fmt, net::SocketAddr, str::FromStr, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BuildId, Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, StoreId, TenantId,
+    Env, InvalidId, Key, Part, PartRef, SandboxId, Slot, SnapshotId, StoreId, TenantId,
     software::{Software, Versions},
 };
 
@@ -33,10 +34,14 @@ use crate::{
 pub const VERSION: u32 = 2;
 /// The last release's, with whose nodes a server still works.
 pub const OLDEST_VERSION: u32 = 1;
-/// The first whose nodes take an [`Install`], run builds and boot a snapshot's disk on request.
+/// The first whose nodes take built templates, run builds and boot a snapshot's disk on request.
 pub const TEMPLATES_VERSION: u32 = 2;
+/// The first whose nodes can reach the store through a server.
+pub const RELAYING_VERSION: u32 = 2;
+/// The first whose nodes heed [`Lease::stale`].
+pub const STALE_VERSION: u32 = 2;
 
-/// With a build's id after it, the version of a template that came by [`Install`].
+/// With a build's id after it, the version of a template that a server has sent.
 pub const BUILT_PREFIX: &str = "build:";
 
 pub const HEARTBEAT_PATH: &str = "/cluster/v1/heartbeat";
@@ -245,13 +250,27 @@ pub struct Attach {
     pub content: Option<PartRef>,
 }
 
-/// Makes a snapshot's disk a template of the node's, for every tenant. Asking twice does no harm.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Install {
-    /// Of the tenant in which it was built.
-    pub keys: TenantKeys,
-    pub snapshot: SnapshotId,
-    pub build: BuildId,
+/// Comes before each run of data in a system-wide template's disk. The server sends that disk
+/// opened, so that no node needs the keys of the tenant in which it was built.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DiskRun {
+    pub offset: u64,
+    /// The last run is empty, and lies at the disk's end.
+    pub length: u64,
+}
+
+impl DiskRun {
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.offset) << 64 | u128::from(self.length)).to_be_bytes()
+    }
+
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        let half = |at: usize| u64::from_be_bytes(std::array::from_fn(|index| bytes[at + index]));
+        Self {
+            offset: half(0),
+            length: half(8),
+        }
+    }
 }
 
 /// Copies parts of a snapshot that is on the node into the store. Asking twice does no harm.

@@ -139,10 +139,12 @@ impl Metrics {
         metrics
     }
 
-    pub(crate) fn render(&self) -> Result<String> {
+    /// `current` has what was read for this scrape alone.
+    pub(crate) fn render(&self, current: &Registry) -> Result<String> {
+        use prometheus_client::encoding::text::{encode, encode_registry};
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry)
-            .map_err(Error::internal)?;
+        encode_registry(&mut text, &self.registry).map_err(Error::internal)?;
+        encode(&mut text, current).map_err(Error::internal)?;
         Ok(text)
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs::File, sync::Arc};
 
 use bulkhead_protocol::PartRef;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::{
     CHUNK_PAGES, CHUNKS_IN_FLIGHT, Error, PAGE_BYTES, TenantStore, blocking,
@@ -45,12 +45,50 @@ impl TenantStore {
             .await
     }
 
+    /// The length of `part`, and each run of its data with its offset, in no order. The last page
+    /// may reach past the end.
+    pub async fn runs(
+        self,
+        part: PartRef,
+    ) -> Result<(u64, impl Stream<Item = Result<(u64, Vec<u8>), Error>>), Error> {
+        self.store.check_reachable().await?;
+        let wanted = self.manifest(part).await?;
+        let runs_of = move |(chunk, extents): (Chunk, Vec<Extent>)| {
+            let store = self.clone();
+            async move {
+                let data = store.open(chunk).await?;
+                let run = move |extent: Extent| {
+                    let from = (extent.offset * PAGE_BYTES) as usize;
+                    let length = extent.pages.len() * PAGE_BYTES as usize;
+                    let offset = extents::position(extent.pages.start);
+                    Ok((offset, data[from..][..length].to_vec()))
+                };
+                Ok::<_, Error>(stream::iter(extents).map(run))
+            }
+        };
+        let chunks = stream::iter(Plan::new(&wanted, &Manifest::default()).fetches);
+        let runs = chunks.map(runs_of).buffer_unordered(CHUNKS_IN_FLIGHT);
+        Ok((wanted.file_bytes, runs.try_flatten()))
+    }
+
     async fn fetch(
         &self,
         chunk: Chunk,
         extents: Vec<Extent>,
         file: Arc<SparseFile>,
     ) -> Result<(), Error> {
+        let data = self.open(chunk).await?;
+        blocking(move || {
+            for extent in extents {
+                let from = (extent.offset * PAGE_BYTES) as usize;
+                file.write(&extent.pages, &data[from..])?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn open(&self, chunk: Chunk) -> Result<Vec<u8>, Error> {
         let object = chunk.path(self.tenant);
         let sealed = self.store.read(&object).await?;
         let sealer = self.sealer.clone();
@@ -61,13 +99,7 @@ impl TenantStore {
             if data.len() as u64 != extents::position(chunk.pages) {
                 return Err(Error::corrupt(&object));
             }
-            for extent in extents {
-                file.write(
-                    &extent.pages,
-                    &data[(extent.offset * PAGE_BYTES) as usize..],
-                )?;
-            }
-            Ok(())
+            Ok(data)
         })
         .await
     }

@@ -102,7 +102,7 @@ impl Store {
 
     async fn check_label(&self) -> Result<(), Error> {
         if let Some(directory) = self.directory() {
-            let opened = tokio::fs::read_dir(directory).await;
+            let opened = tokio::fs::read_dir(directory).await.map(drop);
             opened.map_err(|source| Error::unavailable("open", directory.display(), source))?;
         }
         let Some(expected) = self.expected else {

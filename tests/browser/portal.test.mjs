@@ -451,7 +451,11 @@ test("every page of the admin is sound", async () => {
 });
 
 test("every page of the operator is sound", async () => {
-  assert.ok((await tour(operator, "operator", ["/", "/audit", "/templates", "/templates/new"])).includes("/operator/nodes/id/suspend"));
+  assert.ok((await tour(operator, "operator", ["/", "/audit", "/templates", "/templates/new"])).includes("/operator/nodes/id/revoke"));
+  await operator.goto("/operator/nodes/new");
+  await press(operator, "Create a token");
+  await shows(operator, "bhn1_");
+  await inspect(operator, "node-token");
 });
 
 test("the manual's links and images work", async () => {

@@ -251,7 +251,7 @@ install_server_and_node_apart() {
     local program=(/root/bulkhead/bin/bulkhead --data-dir /srv/server) role
     "${install[@]}" /stick/bundle.tar --role server --data-dir /srv/server --recovery-key-file /root/key
     same "$(systemctl is-active bulkhead-server bulkhead-node | xargs || true)" 'active inactive'
-    "${program[@]}" node enrol worker --output /root/worker
+    "${program[@]}" node token --server 127.0.0.1:8443 >/root/token
     "${program[@]}" tenant create apart
     BULKHEAD_API_KEY=$("${program[@]}" api-key create --tenant apart) BULKHEAD_CA=/srv/server/ca.pem
     bulkhead uninstall
@@ -259,8 +259,8 @@ install_server_and_node_apart() {
         systemd-run "${program[@]}" $role
     done
 
-    mount --mkdir --bind /srv/server/store $data/store
-    "${install[@]}" /stick/bundle.tar --role node --server 127.0.0.1:8443 --identity /root/worker
+    eventually https "$BULKHEAD_URL/healthz"
+    "${install[@]}" /stick/bundle.tar --token - </root/token
     eventually https "$BULKHEAD_URL/readyz"
     new_sandbox apart
     sandbox apart suspend

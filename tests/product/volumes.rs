@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::snapshots::roll_back;
 
 /// Makes the volume `data`, and gives its path in the API.
-async fn volume(app: &App) -> String {
+pub async fn volume(app: &App) -> String {
     let volume = app.post("/v1/volumes", json!({ "name": "data", "size_mib": 64 }));
     format!(
         "/v1/volumes/{}",

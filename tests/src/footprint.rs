@@ -39,6 +39,10 @@ impl Process {
             .is_some_and(|state| !state.starts_with(['Z', 'X']))
     }
 
+    pub fn is_stopped(&self) -> bool {
+        (self.status("State")).is_some_and(|state| state.starts_with('T'))
+    }
+
     pub fn is_vmm(&self) -> bool {
         ["qemu-system", "firecracker"]
             .iter()

@@ -15,6 +15,7 @@
 
 mod app;
 mod appliance;
+pub mod cluster;
 mod footprint;
 mod gitea;
 pub mod idp;

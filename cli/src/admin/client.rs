@@ -11,8 +11,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use bulkhead_server::admin::{
     ApiKey, AuditEntry, AuditQuery, BucketSettings, ChainReport, CreatedApiKey, Enrolment, HostAct,
     KeyDetails, KeyQuery, KeyRequest, MoveProgress, Named, NetworkRequest, NewApiKey, NewLoginLink,
-    NewNode, NewNodeToken, NodeInfo, NodeToken, Page, PageQuery, Portal, Problem, Revocation,
-    SOCKET, SignInLink, StoreStatus, Tenant, TenantChange,
+    NewNode, NewNodeToken, NodeInfo, NodeReservation, NodeToken, Page, PageQuery, Portal, Problem,
+    Revocation, SOCKET, SignInLink, StoreStatus, Tenant, TenantChange,
 };
 use bulkhead_server::manage::admin_keys::{CreatedAdminKey, NewAdminKey};
 use reqwest::{Method, RequestBuilder, Response};
@@ -106,6 +106,10 @@ impl Client {
     /// `action` is the last part of a route that takes a node's name.
     pub async fn change_node(&self, action: &str, name: &str) -> Result<NodeInfo> {
         self.post(&format!("/nodes/{action}"), &named(name)).await
+    }
+
+    pub async fn reserve_node(&self, wish: &NodeReservation) -> Result<NodeInfo> {
+        self.post("/nodes/reserve", wish).await
     }
 
     /// Suspends every sandbox on the node, and returns how many there were.

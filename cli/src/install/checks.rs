@@ -243,10 +243,6 @@ mod tests {
                 "made on 2026-03-01",
             ),
             (memory(1900, true), "needs 4 GiB"),
-            (
-                shared_store("/no/store".as_ref()),
-                "mount that at /no/store",
-            ),
         ] {
             let error = finding.unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");

@@ -17,7 +17,8 @@
 //! | `GET /nodes` | | [`NodeInfo`]s |
 //! | `POST /nodes` | [`NewNode`] | [`Enrolment`] |
 //! | `POST /nodes/tokens` | [`NewNodeToken`] | [`NodeToken`] |
-//! | `POST /nodes/revoke` | [`Named`] | [`NodeInfo`] |
+//! | `POST /nodes/cordon`, `/drain`, `/uncordon`, `/revoke` | [`Named`] | [`NodeInfo`] |
+//! | `POST /nodes/reserve` | [`NodeReservation`] | [`NodeInfo`] |
 //! | `POST /nodes/suspend` | [`Named`] | how many sandboxes it suspended |
 //! | `GET /store` | | [`StoreStatus`] |
 //! | `POST /store/move` | [`BucketSettings`] | [`MoveProgress`], once the site has moved |
@@ -119,6 +120,14 @@ pub struct NewLoginLink {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeReservation {
+    pub name: String,
+    /// Without a tenant's name, the node is shared again.
+    pub tenant: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NodeInfo {
     pub id: NodeId,
     pub name: String,
@@ -130,6 +139,13 @@ pub struct NodeInfo {
     pub certified_until: Option<OffsetDateTime>,
     /// Why its last heartbeat was refused.
     pub refusal: Option<String>,
+    /// Those that have a VM on it.
+    #[serde(default)]
+    pub sandboxes: i64,
+    /// The name of the only tenant whose sandboxes it takes.
+    pub reserved_for: Option<String>,
+    /// Why the last move off it failed.
+    pub drain_error: Option<String>,
     pub report: Option<Report>,
 }
 

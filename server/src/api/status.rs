@@ -23,7 +23,7 @@ async fn health() -> &'static str {
 #[utoipa::path(get, path = "/readyz", tag = "status", security(()),
     responses((status = OK, description = "It has its database and a ready node", body = String)))]
 async fn readiness(State(app): State<App>) -> Result<&'static str> {
-    match ready_nodes(&app).await? {
+    match count_ready(&app, &all_nodes(&app).await?) {
         0 => Err(Error::new(
             Code::NodeUnavailable,
             "no node is ready; see `bulkhead node ls`",
@@ -36,17 +36,19 @@ async fn readiness(State(app): State<App>) -> Result<&'static str> {
 #[utoipa::path(get, path = "/metrics", tag = "status", security(()),
     responses((status = OK, description = "OpenMetrics text, for Prometheus", body = String)))]
 pub(crate) async fn metrics(State(app): State<App>) -> Result<impl IntoResponse> {
-    let metrics = &app.metrics;
-    metrics
-        .nodes_ready
-        .set(ready_nodes(&app).await.unwrap_or(0));
+    let (metrics, nodes) = (&app.metrics, all_nodes(&app).await.unwrap_or_default());
+    metrics.nodes_ready.set(count_ready(&app, &nodes));
     metrics.database_up.set(app.db.is_up().into());
     let format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, format)], metrics.render()?))
+    let text = metrics.render(&nodes::metrics::of(&app, &nodes))?;
+    Ok(([(header::CONTENT_TYPE, format)], text))
 }
 
-async fn ready_nodes(app: &App) -> Result<i64> {
-    let nodes = nodes::list(&mut *app.db.lookup().await?).await?;
+async fn all_nodes(app: &App) -> Result<Vec<nodes::Node>> {
+    nodes::list(&mut *app.db.lookup().await?).await
+}
+
+fn count_ready(app: &App, nodes: &[nodes::Node]) -> i64 {
     let ready = |node: &nodes::Node| i64::from(node.is_ready_since(app.started_at));
-    Ok(nodes.iter().map(ready).sum())
+    nodes.iter().map(ready).sum()
 }

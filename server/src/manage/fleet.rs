@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use bulkhead_protocol::{NodeId, TenantId, node::VmmKind};
+use bulkhead_protocol::{
+    NodeId, TenantId,
+    node::{VERSION, VmmKind},
+};
 use serde::Serialize;
 use serde_json::json;
 use time::OffsetDateTime;
@@ -16,6 +19,10 @@ use crate::{
 };
 pub use crate::{
     admin::NodeState,
+    nodes::{
+        enrolment::revoke,
+        tokens::{NewNodeToken, NodeToken, create as create_token},
+    },
     scheduling::orders::{cordon, drain, reserve, uncordon},
 };
 
@@ -42,6 +49,13 @@ pub struct NodeSummary {
     pub drain_error: Option<String>,
     /// The name of the only tenant whose sandboxes it takes.
     pub reserved_for: Option<String>,
+    /// It speaks the last release's protocol.
+    pub needs_upgrade: bool,
+    /// Why its last heartbeat was refused.
+    pub refusal: Option<String>,
+    /// The node renews its certificate by itself.
+    #[serde(with = "time::serde::rfc3339::option")]
+    pub certified_until: Option<OffsetDateTime>,
 }
 
 #[derive(Debug)]
@@ -68,9 +82,6 @@ pub struct Outdated {
 pub async fn nodes(app: &App, actor: &Actor) -> Result<Vec<NodeSummary>> {
     actor.require(Right::Operate)?;
     let mut db = app.db.lookup().await?;
-    let owners =
-        sqlx::query_as("SELECT n.id, t.name FROM nodes n JOIN tenants t ON t.id = reserved_for");
-    let owners: HashMap<NodeId, String> = HashMap::from_iter(owners.fetch_all(&mut *db).await?);
     let summarise = |node: Node| {
         let (state, report) = (node.state(app.started_at), node.report.as_ref());
         NodeSummary {
@@ -84,9 +95,12 @@ pub async fn nodes(app: &App, actor: &Actor) -> Result<Vec<NodeSummary>> {
             used_memory_mib: node.schedule.used_mib,
             sandboxes: node.schedule.vms,
             cordoned: node.schedule.cordoned,
-            drain_error: (node.schedule.drain_error).filter(|_| node.schedule.vms > 0),
-            reserved_for: owners.get(&node.id).cloned(),
+            drain_error: node.schedule.last_error(),
+            reserved_for: node.schedule.owner,
             templates: report.map(|r| r.templates.clone()).unwrap_or_default(),
+            needs_upgrade: report.is_some_and(|report| report.version < VERSION),
+            refusal: node.refusal,
+            certified_until: node.certified_until,
             name: node.name,
         }
     };
@@ -110,7 +124,8 @@ pub async fn suspend_node(app: &App, actor: &Actor, node: NodeId) -> Result<u32>
 
 pub async fn templates(app: &App, actor: &Actor) -> Result<Vec<Template>> {
     let mut offers = BTreeMap::<_, Vec<_>>::new();
-    for node in nodes(app, actor).await? {
+    let nodes = nodes(app, actor).await?.into_iter();
+    for node in nodes.filter(|node| node.state != NodeState::Revoked) {
         for template in node.templates {
             offers.entry(template).or_default().push(node.name.clone());
         }

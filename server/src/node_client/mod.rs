@@ -12,9 +12,9 @@ use std::{
 
 use bulkhead_net::cluster;
 use bulkhead_protocol::{
-    NodeId, SandboxId, Slot, SnapshotId,
+    BuildId, NodeId, SandboxId, Slot, SnapshotId,
     node::{
-        Attach, Capture, Captured, ContainerId, Generation, Install, Saved, Start, Started, Upload,
+        Attach, Capture, Captured, ContainerId, Generation, Saved, Start, Started, Upload,
         Uploaded, VmStatus,
     },
 };
@@ -51,6 +51,8 @@ impl Connections {
 #[derive(Debug, Clone)]
 pub struct NodeClient {
     node: NodeId,
+    /// Of the protocol that it speaks.
+    pub version: u32,
     http: cluster::Client,
     connections: Connections,
     given_up: CancellationToken,
@@ -69,7 +71,9 @@ impl NodeClient {
         let mut open = locked(&connections.open);
         let known = open.remove(&node);
         let report = found.report.filter(|_| !found.revoked);
-        let address = report.ok_or_else(error::unavailable)?.address;
+        let nodes::Report {
+            address, version, ..
+        } = report.ok_or_else(error::unavailable)?;
         let http = match known {
             Some((known, http)) if known == address => http,
             _ => cluster::node_client(&app.cluster_identity, node, address)
@@ -79,6 +83,7 @@ impl NodeClient {
         drop(open);
         Ok(Self {
             node,
+            version,
             http,
             connections,
             given_up,
@@ -121,9 +126,14 @@ impl NodeClient {
             .await
     }
 
-    pub async fn install_template(&self, name: &str, install: &Install) -> Result<(), NodeError> {
-        let path = format!("/v1/templates/{name}");
-        self.call(self.http.request(Method::PUT, &path).json(install))
+    pub async fn install_template(
+        &self,
+        name: &str,
+        build: BuildId,
+        disk: reqwest::Body,
+    ) -> Result<(), NodeError> {
+        let path = format!("/v1/templates/{name}/{build}");
+        self.call(self.http.request(Method::PUT, &path).body(disk))
             .await
     }
 

@@ -7,13 +7,14 @@
 
 pub(crate) mod admission;
 pub mod enrolment;
+pub(crate) mod metrics;
 pub mod tokens;
 
 use std::net::SocketAddr;
 
 use bulkhead_protocol::{
     NodeId,
-    node::{Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE},
+    node::{Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE, STALE_VERSION},
     software::Versions,
 };
 use serde::{Deserialize, Serialize};
@@ -21,9 +22,10 @@ use sqlx::{FromRow, PgConnection, types::Json};
 use time::OffsetDateTime;
 
 use crate::{
-    App, Error, Result,
+    App, Code, Error, Result,
     admin::NodeState,
     lifecycle,
+    network::epochs,
     scheduling::{Schedule, loss},
 };
 
@@ -93,6 +95,11 @@ pub async fn get(connection: &mut PgConnection, id: NodeId) -> Result<Node> {
     node.ok_or_else(|| Error::not_found("node"))
 }
 
+pub(crate) fn too_old() -> Error {
+    let detail = "this needs a node of the current release; the operator must upgrade one";
+    Error::new(Code::NodeUnavailable, detail)
+}
+
 /// A revoked node has given up its name.
 pub async fn named(app: &App, name: &str) -> Result<NodeId> {
     let query = sqlx::query_scalar("SELECT id FROM nodes WHERE name = $1 AND revoked_at IS NULL");
@@ -107,6 +114,7 @@ async fn select(connection: &mut PgConnection, id: Option<NodeId>) -> Result<Vec
         "SELECT *, revoked_at IS NOT NULL AS revoked,
                 coalesce(heartbeat_at > now() - $2 AND revoked_at IS NULL, false) AS ready,
                 coalesce(heartbeat_at < now() - $3, false) AS lost,
+                (SELECT name FROM tenants WHERE id = reserved_for) AS owner,
                 EXISTS (SELECT FROM sandboxes WHERE node_id = nodes.id AND saved_on_node) AS keeps_saved
          FROM nodes WHERE $1::text IS NULL OR id = $1 ORDER BY name",
     );
@@ -134,21 +142,33 @@ pub(crate) async fn heartbeat(
         templates: beat.templates.clone(),
         versions: beat.versions.clone(),
     };
-    let updated = sqlx::query(
+    let mut tx = app.db.system().await?;
+    let heard: Option<(bool, Option<Json<SocketAddr>>)> = sqlx::query_as(
         "UPDATE nodes SET heartbeat_at = now(), report = $2, refusal = NULL,
              heard_since = coalesce(CASE WHEN heartbeat_at > now() - $3 THEN heard_since END, now())
-         WHERE id = $1 AND revoked_at IS NULL",
+         FROM (SELECT report->'address' AS address FROM nodes WHERE id = $1) earlier
+         WHERE id = $1 AND revoked_at IS NULL RETURNING heard_since > now() - $4, earlier.address",
     )
     .bind(node)
     .bind(Json(report))
     .bind(loss::BREAK)
-    .execute(&mut *app.db.connection().await?)
+    .bind(RUN_LEASE)
+    .fetch_optional(&mut *tx)
     .await?;
-    if updated.rows_affected() == 0 {
-        return Err(admission::revoked());
+    let (is_returning, earlier) = heard.ok_or_else(admission::revoked)?;
+    // Gateways keep sandboxes away from every node's address.
+    if earlier.is_none_or(|earlier| earlier.ip() != beat.address.ip()) {
+        epochs::changed(&mut tx, None).await?;
     }
+    tx.commit().await?;
     if app.trial.is_on() {
         return Ok(Lease::default());
     }
-    lifecycle::heartbeat(app, node, beat).await
+    let would_thaw_stale_vms = is_returning && beat.version < STALE_VERSION;
+    let lease = lifecycle::heartbeat(app, node, beat).await?;
+    if would_thaw_stale_vms && !lease.stale.is_empty() {
+        let detail = "the node's stale VMs are being stopped";
+        return Err(Error::new(Code::NodeUnavailable, detail));
+    }
+    Ok(lease)
 }

@@ -299,6 +299,7 @@ impl Blueprint {
             template: snapshot.is_none().then_some(&self.shape.template),
             image: snapshot.and_then(|snapshot| snapshot.image(&self.shape, boot)),
             prefer: self.prefer,
+            is_build: self.owner.warm_pool.is_none(),
         };
         placement::place(db, need, count).await
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bulkhead_protocol::{
     Env,
-    node::{Generation, Source, Start},
+    node::{Generation, Source, Start, TEMPLATES_VERSION},
 };
 use serde_json::json;
 use time::OffsetDateTime;
@@ -18,6 +18,7 @@ use crate::{
     events::EventType,
     keys,
     manage::quarantine,
+    nodes,
     scheduling::placement::{self, Boot, Need},
     snapshots::{self, Snapshot},
     tenants,
@@ -81,6 +82,9 @@ pub async fn launch(
             },
         },
     };
+    if matches!(source, Source::Snapshot { boot: true, .. }) && node.version < TEMPLATES_VERSION {
+        return Err(nodes::too_old());
+    }
     let start = Start {
         keys: keys::for_node(&claim.app, sandbox.tenant_id, sandbox.node_id).await?,
         size: sandbox.shape.size(),
@@ -220,6 +224,7 @@ async fn issue<'a>(
             template: from.is_none().then_some(&next.shape.template),
             image: from.and_then(|from| from.image(&next.shape, boot)),
             prefer: Some(next.node_id),
+            is_build: false,
         };
         let place = placement::place_one(&mut tx, need).await?;
         (next.node_id, next.vmm) = (place.node, place.vmm);

@@ -91,6 +91,7 @@ async fn move_claimed(claim: &mut Claim) -> Result<()> {
         template: None,
         image: Some((&report.platform, Boot::Never)),
         prefer: None,
+        is_build: false,
     };
     let mut tx = app.db.tenant(sandbox.tenant_id).await?;
     placement::place_one(&mut tx, need).await?;

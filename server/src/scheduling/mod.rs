@@ -18,8 +18,10 @@ pub struct Schedule {
     /// It takes no new sandboxes.
     pub cordoned: bool,
     pub draining: bool,
-    pub drain_error: Option<String>,
+    drain_error: Option<String>,
     pub reserved_for: Option<TenantId>,
+    /// That tenant's name.
+    pub owner: Option<String>,
     pub vms: i64,
     pub used_mib: i64,
     /// It has the only copy of some sandbox's newest state, in a container that it has locked.
@@ -27,6 +29,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// Why the last move off it failed, while there is anything left to move.
+    pub fn last_error(&self) -> Option<String> {
+        self.drain_error.clone().filter(|_| self.vms > 0)
+    }
+
     /// That of a node which holds a run lease.
     pub fn state(&self) -> NodeState {
         match (self.cordoned, self.draining) {

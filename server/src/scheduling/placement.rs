@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use bulkhead_protocol::{
     NodeId, TenantId,
-    node::{Platform, RUN_LEASE, VmmKind},
+    node::{OLDEST_VERSION, Platform, RUN_LEASE, TEMPLATES_VERSION, VmmKind},
 };
 use sqlx::{FromRow, PgConnection};
 
@@ -29,6 +29,18 @@ pub struct Need<'a> {
     pub image: Option<(&'a Platform, Boot)>,
     /// A node that probably has the snapshot already.
     pub prefer: Option<NodeId>,
+    pub is_build: bool,
+}
+
+impl Need<'_> {
+    /// Of the protocol that its node must speak.
+    fn version(&self) -> u32 {
+        let boots_a_snapshot = self.template.is_none() && self.image.is_none();
+        match self.is_build || boots_a_snapshot {
+            true => TEMPLATES_VERSION,
+            false => OLDEST_VERSION,
+        }
+    }
 }
 
 /// When a sandbox may go to a node that cannot load its memory image, and boot there.
@@ -111,6 +123,7 @@ macro_rules! candidates {
                         reserved_for IS NOT NULL AS is_reserved, coalesce(reserved_for, '') AS pool
                  FROM nodes
                  WHERE NOT cordoned AND revoked_at IS NULL AND heartbeat_at > now() - $2 AND free_mib >= $3
+                     AND (report->>'version')::bigint >= $7
                      AND ($4::text IS NULL OR report->'templates' ? $4) AND ", $loads, ")
              (SELECT * FROM suitable WHERE pool = $1 ORDER BY free_mib DESC LIMIT $5)
              UNION (SELECT * FROM suitable WHERE pool = '' ORDER BY free_mib DESC LIMIT $5)
@@ -129,7 +142,7 @@ async fn candidates(
     let mut query = sqlx::query_as(match platform {
         None => candidates!("true"),
         Some(_) => candidates!(
-            "machine = $7 AND (report->'platform'->>'vmm_version' = $8 OR report->'older_vmms' ? $8)"
+            "machine = $8 AND (report->'platform'->>'vmm_version' = $9 OR report->'older_vmms' ? $9)"
         ),
     })
     .bind(need.tenant)
@@ -137,7 +150,8 @@ async fn candidates(
     .bind(i64::from(need.memory_mib))
     .bind(need.template)
     .bind(i64::from(count))
-    .bind(need.prefer);
+    .bind(need.prefer)
+    .bind(i64::from(need.version()));
     if let Some(platform) = platform {
         let machine = format!("{} {}", platform.vmm, platform.cpu);
         query = query.bind(machine).bind(&platform.vmm_version);
@@ -194,6 +208,9 @@ fn refusal(nodes: &[Node], need: Need<'_>, must_load: bool) -> Error {
         let detail = "no node is ready to run sandboxes; try again shortly";
         return Error::new(Code::NodeUnavailable, detail);
     }
+    if reports.iter().all(|report| report.version < need.version()) {
+        return nodes::too_old();
+    }
     let templates = reports.iter().flat_map(|report| &report.templates);
     let templates: BTreeSet<_> = templates.map(String::as_str).collect();
     if need.template.is_some_and(|name| !templates.contains(name)) {
@@ -235,6 +252,7 @@ mod tests {
             template: None,
             image: None,
             prefer: Some(ids[0]),
+            is_build: false,
         };
         let places = share_out(nodes(), need, 5).unwrap();
         let placed: Vec<_> = places.iter().map(|place| place.node).collect();

@@ -1,19 +1,10 @@
 //! Which objects a node may touch. The database is asked each time, so a node loses its access
 //! with the commit that takes a sandbox away from it, on every server at once.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::{Arc, Mutex},
-};
-
-use bulkhead_protocol::{NodeId, Part, SnapshotId, TenantId};
+use bulkhead_protocol::NodeId;
 use bulkhead_store::Name;
 
-use crate::{App, Code, Error, Result, app::locked};
-
-/// The objects of each system-wide template's disk, which never change.
-#[derive(Debug, Default)]
-pub(super) struct TemplateObjects(Mutex<HashMap<(TenantId, SnapshotId), Arc<HashSet<String>>>>);
+use crate::{App, Code, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Write {
@@ -31,10 +22,7 @@ pub(super) async fn check_read(app: &App, node: NodeId, name: &Name) -> Result<(
     );
     let has_tenant = has_tenant.bind(node).bind(name.tenant);
     let has_tenant: bool = has_tenant.fetch_one(&mut *app.db.lookup().await?).await?;
-    if has_tenant || is_of_system_template(app, name).await? {
-        return Ok(());
-    }
-    Err(refusal())
+    has_tenant.then_some(()).ok_or_else(refusal)
 }
 
 pub(super) async fn check_write(app: &App, node: NodeId, name: &Name) -> Result<Write> {
@@ -52,44 +40,6 @@ pub(super) async fn check_write(app: &App, node: NodeId, name: &Name) -> Result<
         true => Ok(Write::Freely),
         false => Ok(Write::IfAbsent),
     }
-}
-
-/// Every node fetches these, from among the other objects of the tenant that they were built in.
-async fn is_of_system_template(app: &App, name: &Name) -> Result<bool> {
-    let (tenant, cache) = (name.tenant, &app.store.relay.templates.0);
-    let disks: Vec<SnapshotId> = sqlx::query_scalar(
-        "SELECT DISTINCT files_id
-         FROM templates t JOIN template_tags g ON (g.tenant_id, g.template_id) = (t.tenant_id, t.id)
-             JOIN builds b ON b.id = build_id JOIN snapshots p ON p.id = snapshot_id
-         WHERE system AND t.tenant_id = $1",
-    )
-    .bind(tenant)
-    .fetch_all(&mut *app.db.lookup().await?)
-    .await?;
-    locked(cache).retain(|(owner, disk), _| *owner != tenant || disks.contains(disk));
-    for disk in disks {
-        let part = Part::Disk.of(disk);
-        if *name == Name::of_manifest(tenant, part) {
-            return Ok(true);
-        }
-        let known = locked(cache).get(&(tenant, disk)).cloned();
-        let objects = match known {
-            Some(objects) => objects,
-            None => {
-                let needed = app.store.get()?.needed(tenant, [part].into()).await;
-                let needed = needed.map_err(Error::store)?;
-                let objects = Arc::new(HashSet::from_iter(needed.objects.into_keys()));
-                if needed.unreadable.is_empty() {
-                    locked(cache).insert((tenant, disk), objects.clone());
-                }
-                objects
-            }
-        };
-        if objects.contains(name.path.as_ref()) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 fn refusal() -> Error {

@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use bulkhead_protocol::{StoreId, TenantId};
+use bulkhead_protocol::{StoreId, TenantId, node::RELAYING_VERSION};
 use bulkhead_store::{Label, Mirror, Progress, Settings, Store};
 use serde_json::json;
 use sqlx::{Connection, PgConnection};
@@ -31,8 +31,6 @@ const LAST_ROUND_BYTES: u64 = 64 << 20;
 const MAX_ROUNDS: usize = 5;
 /// For the snapshots in progress to finish, while new ones wait.
 const WRITERS_PATIENCE: Duration = Duration::from_secs(120);
-/// The first version of the node protocol whose nodes can reach the store through a server.
-const RELAYING_VERSION: u32 = 2;
 
 /// What a bucket is to a site.
 #[derive(Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::access::{self, TemplateObjects, Write};
+use super::access::{self, Write};
 use crate::{App, Code, Error, Result};
 
 /// How many objects a server moves at once. Nearly all are chunks of a mebibyte or less.
@@ -24,7 +24,6 @@ const RESERVE_BYTES: u64 = 2 << 30;
 #[derive(Debug)]
 pub(super) struct Relay {
     transfers: Semaphore,
-    pub templates: TemplateObjects,
     read_bytes: Counter,
     written_bytes: Counter,
 }
@@ -38,7 +37,6 @@ impl Relay {
         registry.register("store_written_bytes", help, written_bytes.clone());
         Self {
             transfers: Semaphore::new(TRANSFERS),
-            templates: TemplateObjects::default(),
             read_bytes,
             written_bytes,
         }

@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bulkhead_protocol::{
-    BuildId, NodeId, SnapshotId, TenantId,
-    node::{BUILT_PREFIX, Install},
+    BuildId, NodeId, Part, SnapshotId, TenantId,
+    node::{BUILT_PREFIX, DiskRun, TEMPLATES_VERSION},
 };
+use futures::{StreamExt, TryStreamExt, stream};
 use sqlx::FromRow;
 use tokio::time::{Instant, sleep};
 
@@ -78,7 +79,9 @@ async fn changes(app: &App) -> Result<Vec<Change>> {
     let wanted = BTreeMap::from_iter(wanted.into_iter().map(named));
     let mut changes = Vec::new();
     for node in nodes.into_iter().filter(|node| node.ready) {
-        let Some(report) = node.report else { continue };
+        let Some(report) = node.report.filter(|it| it.version >= TEMPLATES_VERSION) else {
+            continue;
+        };
         let has = report.versions.templates;
         for (name, it) in &wanted {
             // A pack of that name comes first.
@@ -105,11 +108,22 @@ impl Change {
         let Some(wanted) = wanted else {
             return Ok(client.remove_template(&name).await?);
         };
-        let install = Install {
-            keys: keys::for_node(app, wanted.tenant_id, node).await?,
-            snapshot: wanted.files_id,
-            build: wanted.build_id,
+        let disk = wanted.disk(app, node).await?;
+        Ok((client.install_template(&name, wanted.build_id, disk)).await?)
+    }
+}
+
+impl Wanted {
+    async fn disk(&self, app: &App, node: NodeId) -> Result<reqwest::Body> {
+        let keys = keys::for_node(app, self.tenant_id, node).await?;
+        let store = app.store.get()?.tenant(&keys);
+        let opened = store.runs(Part::Disk.of(self.files_id)).await;
+        let (end, runs) = opened.map_err(Error::store)?;
+        let frame = |(offset, data): (u64, Vec<u8>)| {
+            let length = data.len() as u64;
+            [&DiskRun { offset, length }.to_bytes()[..], &data].concat()
         };
-        Ok(client.install_template(&name, &install).await?)
+        let runs = runs.chain(stream::iter([Ok((end, Vec::new()))]));
+        Ok(reqwest::Body::wrap_stream(runs.map_ok(frame)))
     }
 }

@@ -51,8 +51,9 @@ struct Overview {
 
 pub async fn overview(cx: &Context, input: &Input) -> Result<Response> {
     let tenants = manage::tenants::list(&cx.app, cx.actor()).await?;
-    let nodes = manage::fleet::nodes(&cx.app, cx.actor()).await?;
-    let is_ready = |node: &&NodeSummary| node.state == NodeState::Ready;
+    let mut nodes = manage::fleet::nodes(&cx.app, cx.actor()).await?;
+    nodes.retain(|node| node.state != NodeState::Revoked);
+    let is_ready = |node: &&NodeSummary| node.state.is_up();
     let ready = Vec::from_iter(nodes.iter().filter(is_ready));
     let used = ready.iter().map(|node| node.used_memory_mib).sum();
     let capacity = ready.iter().map(|node| node.memory_mib).sum();

@@ -1,9 +1,8 @@
-//! The operator's routes for nodes, templates and certificates.
+//! The operator's routes for outdated sandboxes and for certificates.
 
 use axum::{extract::State, http::StatusCode};
-use bulkhead_protocol::NodeId;
 use secrecy::{ExposeSecret, SecretString};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
@@ -14,15 +13,13 @@ use crate::{
     manage::{
         Page,
         certificates::{self, CertificateInfo, NewRequest, Request, Status},
-        fleet::{self, NodeSummary, Outdated},
+        fleet::{self, Outdated},
         trust,
     },
 };
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
-        .routes(routes!(list_nodes))
-        .routes(routes!(suspend_node))
         .routes(routes!(count_outdated))
         .routes(routes!(
             get_certificate,
@@ -32,11 +29,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(request_certificate))
         .routes(routes!(list_trusted_cas, add_trusted_cas))
         .routes(routes!(remove_trusted_ca))
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-struct Suspended {
-    sandboxes: u32,
 }
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -53,25 +45,6 @@ struct NewCertificate {
 #[serde(deny_unknown_fields)]
 struct NewAuthorities {
     pem: String,
-}
-
-/// List the nodes
-#[utoipa::path(get, path = "/v1/admin/nodes", tag = "operator",
-    responses((status = OK, description = "By name", body = Page<NodeSummary>)))]
-async fn list_nodes(State(app): State<App>, Operator(actor): Operator) -> Listed<NodeSummary> {
-    fleet::nodes(&app, &actor).await.map(whole)
-}
-
-/// Suspend every sandbox on a node
-#[utoipa::path(post, path = "/v1/admin/nodes/{id}/suspend", tag = "operator",
-    responses((status = OK, description = "They are saved", body = Suspended)))]
-async fn suspend_node(
-    State(app): State<App>,
-    Operator(actor): Operator,
-    Path(id): Path<NodeId>,
-) -> Result<Json<Suspended>> {
-    let sandboxes = fleet::suspend_node(&app, &actor, id).await?;
-    Ok(Json(Suspended { sandboxes }))
 }
 
 /// Count the sandboxes that have an old guest kernel, template or VMM

@@ -8,9 +8,9 @@ mod connectors;
 mod encryption;
 pub(super) mod gate;
 mod network;
+mod nodes;
 mod people;
 mod sandboxes;
-mod scheduling;
 mod site;
 mod tenants;
 
@@ -27,7 +27,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .merge(tenants::routes())
         .merge(appliance::routes())
-        .merge(scheduling::routes())
+        .merge(nodes::routes())
         .merge(site::routes())
         .merge(apps::routes())
         .merge(sandboxes::routes())

@@ -57,7 +57,6 @@ fn median_ms(mut times: Vec<Duration>) -> f64 {
 }
 
 #[tokio::test]
-#[ignore = "`make bench` runs it"]
 async fn placement() {
     let sites = [site_of(50).await, site_of(500).await];
     let made_on = platform("a");

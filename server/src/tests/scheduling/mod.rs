@@ -49,6 +49,7 @@ fn need(tenant: TenantId) -> Need<'static> {
         template: Some("base"),
         image: None,
         prefer: None,
+        is_build: false,
     }
 }
 

@@ -1,4 +1,5 @@
-use bulkhead_protocol::{NodeId, TenantId};
+use bulkhead_protocol::{NodeId, Part, SnapshotId, TenantId};
+use bulkhead_store::Name;
 use futures::future::join_all;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -10,6 +11,7 @@ use crate::{
         drain,
         placement::{Boot, Need},
     },
+    store::relay,
     tests::{backup, postgres},
 };
 
@@ -122,6 +124,46 @@ async fn a_sandbox_goes_where_its_snapshot_is_unless_that_node_has_gone_quiet() 
         site.silence(emptier, 0).await;
         assert_eq!(placed(near).await, Ok(expected));
     }
+}
+
+#[tokio::test]
+async fn a_node_of_the_last_release_gets_only_what_it_can_do() {
+    let site = Site::new().await;
+    let old = site.node("a", 9).await;
+    let downgrade = r#"UPDATE nodes SET report = report || '{"version": 1}'"#;
+    site.server.sql(downgrade).await;
+    let build = Need {
+        is_build: true,
+        ..need(site.tenant)
+    };
+    let refusal = site.placed(build).await.unwrap_err();
+    assert!(refusal.detail.contains("upgrade"), "{refusal}");
+    let new = site.node("a", 1).await;
+    assert_eq!(site.placed(need(site.tenant)).await.unwrap(), old);
+    assert_eq!(site.placed(build).await.unwrap(), new);
+}
+
+#[tokio::test]
+async fn a_node_touches_only_the_objects_that_its_sandboxes_need() {
+    let site = Site::new().await;
+    let (own, other) = (site.node("a", 9).await, site.node("a", 9).await);
+    site.sandbox_on(own).await;
+    let name = |tenant| Name::of_manifest(tenant, Part::Disk.of(SnapshotId::random()));
+    let read = async |node, tenant| {
+        let read = relay::read(site.app(), node, &name(tenant)).await;
+        read.map_err(|error| error.code)
+    };
+    assert_eq!(read(own, site.tenant).await, Ok(None));
+    assert_eq!(read(other, site.tenant).await, Err(Code::Forbidden));
+    let (stranger, _) = site.server.tenant("stranger").await;
+    assert_eq!(read(own, stranger).await, Err(Code::Forbidden));
+    let unasked = relay::write(site.app(), own, &name(site.tenant), "x".into()).await;
+    assert_eq!(unasked.unwrap_err().code, Code::Forbidden);
+
+    site.server
+        .sql("UPDATE sandboxes SET state = 'suspended'")
+        .await;
+    assert_eq!(read(own, site.tenant).await, Err(Code::Forbidden));
 }
 
 #[tokio::test]

@@ -1,7 +1,10 @@
-//! A real `bulkhead up`, on a data directory and a port of its own.
+//! A real `bulkhead up`, on a data directory and a port of its own, or one host of a larger site.
+
+mod clients;
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     fs::{self, File, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -12,11 +15,10 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
 
 use crate::{
-    App, Finished, Footprint, PATIENCE, Process, binary, bulkhead, eventually, scratch,
-    scratch_dir, until, vmm, wait::POLL_INTERVAL,
+    Footprint, PATIENCE, Process, binary, eventually, scratch, scratch_dir, until, vmm,
+    wait::POLL_INTERVAL,
 };
 
 /// A child process of `up`.
@@ -39,6 +41,8 @@ pub struct Appliance {
     dir: PathBuf,
     tag: u64,
     env: Mutex<BTreeMap<String, String>>,
+    /// What its subcommands follow.
+    program: Mutex<Vec<OsString>>,
     up: Mutex<Option<Child>>,
 }
 
@@ -66,6 +70,7 @@ impl Appliance {
             home,
             tag: fastrand::u64(1 << 32..1 << 62),
             env: Mutex::default(),
+            program: Mutex::new(vec![binary().into()]),
             up: Mutex::default(),
         }
     }
@@ -81,15 +86,30 @@ impl Appliance {
         self.env.lock().unwrap().insert(name.into(), value.into());
     }
 
+    /// Runs another `bulkhead` from the next start on, or this one through another program.
+    pub fn set_program(&self, words: impl IntoIterator<Item = impl Into<OsString>>) {
+        *self.program.lock().unwrap() = words.into_iter().map(Into::into).collect();
+    }
+
     /// Starts `up`, on the same port if it has run before, and waits until it says it is ready.
     pub async fn up(&self) {
+        self.start_up(|| self.spawn()).await;
+    }
+
+    /// Makes it a worker with `bulkhead node join ARGUMENTS`, and waits until it says it is ready.
+    pub async fn join(&self, arguments: &[&str]) {
+        self.start_up(|| self.launch(&[&["node", "join", "--vmm", &vmm()], arguments].concat()))
+            .await;
+    }
+
+    async fn start_up(&self, spawn: impl FnOnce()) {
         // Booting a template is most of a first start, so only the run's first appliance does it.
         let (seed, templates) = (
             scratch::root().join("templates"),
             self.dir.join("node/templates"),
         );
         link_tree(&seed, &templates);
-        self.spawn();
+        spawn();
         until("`Bulkhead is ready`", async || {
             assert_eq!(self.exit_status(), None, "`up` exited");
             self.stdout()
@@ -104,6 +124,12 @@ impl Appliance {
     pub fn spawn(&self) {
         let url = self.client_env().remove("BULKHEAD_URL");
         let listen = url.as_deref().and_then(|url| url.strip_prefix("https://"));
+        let listen = listen.unwrap_or("127.0.0.1:0");
+        self.launch(&["up", "--vmm", &vmm(), "--listen", listen]);
+    }
+
+    /// Starts any long-running subcommand, which the other methods then take for `up`.
+    pub fn launch(&self, arguments: &[&str]) {
         let log = File::options()
             .create(true)
             .append(true)
@@ -111,14 +137,8 @@ impl Appliance {
         let up = Command::new("prlimit")
             .arg(format!("--locks={}", self.tag))
             .args(["setpriv", "--pdeathsig=TERM"])
-            .arg(binary())
-            .args([
-                "up",
-                "--vmm",
-                &vmm(),
-                "--listen",
-                listen.unwrap_or("127.0.0.1:0"),
-            ])
+            .args(&*self.program.lock().unwrap())
+            .args(arguments)
             .env("BULKHEAD_DATA_DIR", &self.dir)
             .env("BULKHEAD_STOP_AT_STEP", self.step_path())
             .env_remove("SUDO_UID")
@@ -197,109 +217,21 @@ impl Appliance {
         fs::write(self.step_path(), step).unwrap();
     }
 
+    /// Undoes [`Self::stop_at`], whether or not a process has got there.
+    pub fn carry_on(&self) {
+        let _ = fs::remove_file(self.step_path());
+        for process in self.footprint().processes {
+            process.signal(Signal::SIGCONT);
+        }
+    }
+
     /// Waits for the step of [`Self::stop_at`]. Follow with [`Self::kill`] or `SIGCONT`.
     pub async fn stopped_role(&self) -> Role {
-        let is_stopped = |&role: &Role| {
-            let state = self
-                .process(role)
-                .and_then(|process| process.status("State"));
-            state.is_some_and(|state| state.starts_with('T'))
-        };
+        let is_stopped = |&role: &Role| self.process(role).is_some_and(|it| it.is_stopped());
         eventually("a role to reach the step", async || {
             Role::ALL.into_iter().find(is_stopped)
         })
         .await
-    }
-
-    /// The `bulkhead` binary, as root runs it on this appliance's host.
-    pub fn cli(&self) -> tokio::process::Command {
-        let mut command = bulkhead();
-        command.env("BULKHEAD_DATA_DIR", &self.dir);
-        command
-    }
-
-    /// Runs an admin command, asserts that it succeeds, and gives its output, trimmed.
-    pub async fn admin(&self, arguments: &[&str]) -> String {
-        Finished::of(self.cli().args(arguments))
-            .await
-            .success()
-            .trim()
-            .into()
-    }
-
-    pub async fn admin_json(&self, arguments: &[&str]) -> Value {
-        serde_json::from_str(&self.admin(&[arguments, &["--json"]].concat()).await).unwrap()
-    }
-
-    /// Runs a statement as the database's owner.
-    pub async fn sql(&self, statement: &str) {
-        let mut psql = tokio::process::Command::new("psql");
-        // The directory's own path is too long for a socket's.
-        psql.current_dir(self.dir.join("postgres/socket"));
-        psql.env("PGHOST", "/proc/self/cwd");
-        psql.args(["-U", "bulkhead", "postgres", "-c", statement]);
-        Finished::of(&mut psql).await.success();
-    }
-
-    /// The app whose key is in `client.env`.
-    pub fn app(&self) -> App {
-        self.app_with_key(self.client_env()["BULKHEAD_API_KEY"].clone())
-    }
-
-    pub fn app_with_key(&self, key: String) -> App {
-        let env = self.client_env();
-        App::new(
-            env["BULKHEAD_URL"].clone(),
-            key,
-            env["BULKHEAD_CA"].as_str().into(),
-        )
-    }
-
-    /// A new app of an existing tenant.
-    pub async fn new_app(&self, tenant: &str) -> App {
-        let name = format!("test-{:08x}", fastrand::u32(..));
-        self.app_with_key(
-            self.admin(&["api-key", "create", "--tenant", tenant, "--app", &name])
-                .await,
-        )
-    }
-
-    /// The holder of a new admin key of this tenant.
-    pub async fn admin_of(&self, tenant: &str) -> App {
-        let create = ["admin-key", "create", "test", "--tenant", tenant];
-        self.app_with_key(self.admin(&create).await)
-    }
-
-    /// The holder of a new operator's key.
-    pub async fn operator(&self) -> App {
-        self.app_with_key(self.admin(&["admin-key", "create", "test"]).await)
-    }
-
-    /// Replaces some of the site's network settings, and leaves the rest.
-    pub async fn change_site(&self, changes: Value) {
-        static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let (operator, _turn) = (self.operator().await, ONE_AT_A_TIME.lock().await);
-        let mut site = operator.get("/v1/admin/site").await.expect(200);
-        for (name, value) in changes.as_object().unwrap() {
-            site[name] = value.clone();
-        }
-        operator.put("/v1/admin/site", site).await.expect(200);
-    }
-
-    /// Lets tenants' admins name the Vaults, identity providers and SIEMs that tests start.
-    pub async fn list_loopback_services(&self) {
-        let services = serde_json::json!({ "services": ["127.0.0.1"] });
-        self.change_site(services).await;
-    }
-
-    /// The variables in `client.env`; none before the first start.
-    pub fn client_env(&self) -> BTreeMap<String, String> {
-        let text = fs::read_to_string(self.dir.join("client.env")).unwrap_or_default();
-        let words = shell_words::split(&text).unwrap();
-        let pairs = words.iter().filter_map(|word| word.split_once('='));
-        pairs
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect()
     }
 
     pub fn dir(&self) -> &Path {
@@ -355,10 +287,7 @@ impl Appliance {
 
     /// Stops it from any state that a failed test may leave, short of a dead `up`.
     fn abandon(&self) {
-        let _ = fs::remove_file(self.step_path());
-        for process in self.footprint().processes {
-            process.signal(Signal::SIGCONT);
-        }
+        self.carry_on();
         if self.exit_status().is_none()
             && let Some(up) = self.supervisor()
         {
