@@ -367,6 +367,10 @@ async fn templates_outlast_a_crash_and_a_rekey_and_nothing_lies_in_clear() {
     appliance
         .admin(&["key", "rekey", "--tenant", "default"])
         .await;
+    until("the rekey to end", async || {
+        app.get("/v1/key").await.expect(200)["rekeying"] == false
+    })
+    .await;
     assert_eq!(app.get(&path_of(OWN, &failed)).await.expect(200), failed);
     let log = app.get(&format!("{}/logs", path_of(OWN, &ready))).await;
     assert!(log.expect(200).to_string().contains(SECRET));

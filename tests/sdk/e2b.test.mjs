@@ -56,7 +56,7 @@ test("it is paused, found, resumed and forked", async () => {
   await sandbox.files.write("/dev/shm/kept", "in memory");
   assert.equal(await sandbox.pause(), true);
   assert.equal(await sandbox.isRunning(), false);
-  await assert.rejects(sandbox.commands.run("true"), /was not found/);
+  await assert.rejects(sandbox.commands.run("true"), { name: "SandboxNotFoundError" });
   const [found] = await Sandbox.list({ query: { metadata, state: ["paused"] } }).nextItems();
   const resumed = await Sandbox.connect(found.sandboxId, { timeoutMs: HOUR });
   const [fork] = await resumed.fork();

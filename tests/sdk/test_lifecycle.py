@@ -24,7 +24,7 @@ def listed(limit=None, order=None, **query):
 
 def test_a_sandbox_is_paused_forked_listed_and_killed():
     metadata = {"a&b=c": "1 + 1 = 100%"}
-    sandbox = Sandbox.create(timeout=3600, metadata=metadata, paused_retention_seconds=7200)
+    sandbox = Sandbox.create(timeout=3600, metadata=metadata, lifecycle={"paused_retention": 7200})
     sleeper = sandbox.commands.run("sleep 3000", background=True, timeout=0)
     [fork] = sandbox.fork(timeout=3600)
     assert [each.pid for each in fork.commands.list()] == [sleeper.pid]

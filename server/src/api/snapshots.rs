@@ -22,9 +22,11 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct NewSnapshot {
+struct NewSnapshot {
     /// A label, which need not be unique.
-    pub name: Option<String>,
+    name: Option<String>,
+    /// With `false` it has the disk alone, from which a sandbox boots.
+    memory: Option<bool>,
 }
 
 /// Take a snapshot
@@ -37,9 +39,10 @@ async fn create_snapshot(
     State(app): State<App>,
     caller: Caller,
     Path(id): Path<SandboxId>,
-    Idempotent(NewSnapshot { name }, idempotency): Idempotent<NewSnapshot>,
+    Idempotent(NewSnapshot { name, memory }, idempotency): Idempotent<NewSnapshot>,
 ) -> Result<(StatusCode, Json<SnapshotInfo>)> {
-    let snapshot = snapshots::create(&app, &caller, id, name, true, idempotency).await?;
+    let memory = memory.unwrap_or(true);
+    let snapshot = snapshots::create(&app, &caller, id, name, memory, idempotency).await?;
     Ok((StatusCode::CREATED, Json(snapshot.info(&caller.settings))))
 }
 

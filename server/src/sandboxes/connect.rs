@@ -7,7 +7,7 @@ use bulkhead_protocol::{
     guest::{Channel, ChannelError, Codec, Frame, Reply, Request},
     node::RefusalKind,
 };
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 use tokio_util::codec::Encoder;
@@ -69,11 +69,7 @@ impl Guest {
     /// Sends `request` to the guest, at most once. If the VM turns out to be frozen or gone, this
     /// waits for whatever is happening to the sandbox, and wakes or recovers it.
     pub async fn open(&self, request: Request) -> Result<Channel<Tunnel>> {
-        let mut first = BytesMut::new();
-        let encoded = Codec::<Reply>::default().encode(Frame::Message(request), &mut first);
-        encoded.map_err(ChannelError::from)?;
-        let first = first.freeze();
-
+        let first = encode(request)?;
         let deadline = Instant::now() + PATIENCE;
         let (mut node, mut generation) = (self.sandbox.node_id, self.sandbox.generation);
         let mut retried = false;
@@ -93,6 +89,17 @@ impl Guest {
             }
             let sandbox = self.wake(true, deadline).await?;
             (node, generation) = (sandbox.node_id, sandbox.generation);
+        }
+    }
+
+    /// As [`Self::open`], but it wakes nothing: a VM that is frozen or gone gives no channel.
+    pub async fn open_if_awake(&self, request: Request) -> Result<Option<Channel<Tunnel>>> {
+        let node = NodeClient::of(&self.app, self.sandbox.node_id).await?;
+        let vm = node.vm(self.sandbox.id, self.sandbox.generation);
+        match vm.tunnel(encode(request)?, self.in_use.clone()).await {
+            Ok(tunnel) => Ok(Some(Channel::over(tunnel))),
+            Err(error) if never_arrived(&error) => Ok(None),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -122,6 +129,13 @@ impl Guest {
             }
         }
     }
+}
+
+fn encode(request: Request) -> Result<Bytes> {
+    let mut bytes = BytesMut::new();
+    let encoded = Codec::<Reply>::default().encode(Frame::Message(request), &mut bytes);
+    encoded.map_err(ChannelError::from)?;
+    Ok(bytes.freeze())
 }
 
 fn never_arrived(error: &NodeError) -> bool {

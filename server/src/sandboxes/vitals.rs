@@ -7,7 +7,7 @@ use bulkhead_protocol::{
     guest::{Reply, Request, Usage},
 };
 
-use super::{State, connect};
+use super::{State, connect, connect_as};
 use crate::{
     App, Caller, Result,
     guest::{PROMPTLY, nonsense, within},
@@ -17,10 +17,14 @@ const PING_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Oldest first. A sandbox that is not running has none, and is not woken.
 pub async fn usage(app: &App, caller: &Caller, id: SandboxId) -> Result<Vec<Usage>> {
-    if super::get(app, caller, id).await?.state != State::Running {
+    let sandbox = super::get(app, caller, id).await?;
+    if sandbox.state != State::Running {
         return Ok(Vec::new());
     }
-    let mut channel = connect(app, caller, id).await?.open(Request::Usage).await?;
+    let guest = connect_as(app, caller.actor(), sandbox).await?;
+    let Some(mut channel) = guest.open_if_awake(Request::Usage).await? else {
+        return Ok(Vec::new());
+    };
     match within(PROMPTLY, channel.reply()).await? {
         Reply::Usage { samples } if samples.len() <= Usage::MAX_SAMPLES => Ok(samples),
         _ => Err(nonsense()),

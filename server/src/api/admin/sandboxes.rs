@@ -12,7 +12,6 @@ use crate::{
     api::{
         extract::{Json, Path, Query},
         sandboxes::Rollback,
-        snapshots::NewSnapshot,
     },
     manage::{
         Page, PageQuery,
@@ -39,6 +38,13 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(list_quarantines))
         .routes(routes!(quarantine_sandbox, release_sandbox))
         .routes(routes!(quarantine_app, release_app))
+}
+
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SnapshotLabel {
+    /// It need not be unique.
+    name: Option<String>,
 }
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -100,13 +106,13 @@ async fn get_timeline(
 }
 
 /// Take a snapshot of a sandbox of any app
-#[utoipa::path(post, path = "/v1/admin/sandboxes/{id}/snapshots", tag = "admin", request_body = NewSnapshot,
+#[utoipa::path(post, path = "/v1/admin/sandboxes/{id}/snapshots", tag = "admin", request_body = SnapshotLabel,
     responses((status = CREATED, description = "It is stored", body = SnapshotInfo)))]
 async fn take_snapshot(
     State(app): State<App>,
     Admin(actor, tenant): Admin,
     Path(id): Path<SandboxId>,
-    Json(new): Json<NewSnapshot>,
+    Json(new): Json<SnapshotLabel>,
 ) -> Created<SnapshotInfo> {
     sandboxes::snapshot(&app, &actor, tenant, id, new.name)
         .await
