@@ -41,7 +41,8 @@ outcomes() {
 }
 
 mapfile -t public < <(grep '^tests' "$here/e2b-suite-public.txt")
-E2B_API_KEY=e2b_00 E2B_DOMAIN=bulkhead.invalid run tests/sync "${public[@]/#/--deselect=}" "$@" >without-server.log
+E2B_API_KEY=e2b_00 E2B_DOMAIN=bulkhead.invalid E2B_CONNECTION_RETRIES=0 \
+    run tests/sync "${public[@]/#/--deselect=}" "$@" >without-server.log
 mapfile -t counted < <(outcomes 'FAILED|ERROR' without-server.log)
 
 echo "sandbox_domain = \"$domain\"" >bulkhead.toml

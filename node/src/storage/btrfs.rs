@@ -2,9 +2,19 @@
 
 #![allow(unsafe_code)]
 
-use std::{os::fd::AsRawFd, path::Path};
+use std::{
+    io,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    path::Path,
+};
 
-use nix::mount::{MsFlags, mount as mount_filesystem};
+use nix::{
+    fcntl::{OFlag, open},
+    mount::{MsFlags, mount as mount_filesystem},
+    sched::{CloneFlags, unshare},
+    sys::stat::Mode,
+    unistd::mkdir,
+};
 
 use crate::{
     error::{Context, Result},
@@ -34,10 +44,24 @@ nix::ioctl_readwrite!(device_info, 0x94, 30, DeviceInfo);
 pub fn format(device: &Path) -> Result<()> {
     // A second copy of the metadata in the same file would protect nothing.
     system::run("mkfs.btrfs", b"", |mkfs| {
+        // SAFETY: it makes system calls only.
+        unsafe { mkfs.pre_exec(hide_mounts) };
         mkfs.args(["--quiet", "--nodiscard", "--metadata", "single"])
             .arg(device)
     })
     .map(drop)
+}
+
+/// `mkfs.btrfs` looks at the file behind every mounted loop device, and gives up if one of those
+/// is another container's whose storage daemon has died.
+fn hide_mounts() -> io::Result<()> {
+    let (none, tmpfs) = (None::<&str>, Some("tmpfs"));
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount_filesystem(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
+    mount_filesystem(tmpfs, "/proc", tmpfs, MsFlags::empty(), none)?;
+    mkdir("/proc/self", Mode::S_IRWXU)?;
+    open("/proc/self/mounts", OFlag::O_CREAT, Mode::S_IRUSR)?;
+    Ok(())
 }
 
 /// Compression stays off, or extents could not be compared. Devices and programs stay allowed,

@@ -58,7 +58,8 @@ fn least_body(document: &Value, operation: &Value) -> Value {
 #[tokio::test]
 async fn every_admin_route_is_open_to_exactly_its_roles() {
     /// What concerns whoever owns the key, be that a tenant or the operator.
-    const SHARED: [&str; 7] = [
+    const SHARED: [&str; 8] = [
+        "templates",
         "audit",
         "keys",
         "usage",
