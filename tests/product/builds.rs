@@ -92,9 +92,10 @@ async fn steps_make_a_template_that_a_failed_build_leaves_in_use() {
         { "type": "env", "env": { "A": "1", "B": "1", "C": "1", "PATH": "/opt/bin:$PATH" } },
         { "type": "run", "command": "useradd -m app; echo out-$A; echo err >&2", "user": "root" },
         { "type": "user", "user": "app" },
-        { "type": "workdir", "path": "/srv" },
+        { "type": "env", "env": { "ROOT": "/srv", "SITE": "www" } },
+        { "type": "workdir", "path": "$ROOT" },
         { "type": "workdir", "path": "app" },
-        { "type": "copy", "upload": files, "source": "site", "destination": "www", "mode": "750" },
+        { "type": "copy", "upload": files, "source": "site", "destination": "${SITE}", "mode": "750" },
         run("sleep 4242 & touch made"),
     ]);
     let new = json!({
@@ -162,7 +163,8 @@ async fn steps_make_a_template_that_a_failed_build_leaves_in_use() {
     assert_eq!(tagged.await.expect(200)["tags"][1]["build"], first["id"]);
     app.delete("/v1/templates/shop/tags/v1").await.expect(204);
     let refused = async |new| app.post("/v1/sandboxes", new).await;
-    (refused(json!({ "template": "shop:v1" })).await).problem(400, "unknown_template");
+    let detail = (refused(json!({ "template": "shop:v1" })).await).problem(400, "unknown_template");
+    assert!(detail.contains("has no tag v1"), "{detail}");
     (refused(json!({ "template": "shop", "disk_mib": 2048 })).await)
         .problem(400, "invalid_request");
     let by_id = create(
@@ -245,8 +247,19 @@ async fn bad_input_is_refused_at_once_or_fails_its_step() {
         app.post(&cancel, json!({})).await.expect(200)["status"],
         "failed"
     );
-    until_no_builder(&shared::appliance().admin_of("default").await, &endless).await;
-    assert_eq!(app.list("/v1/templates/bad/builds").await.len(), 4);
+    let admin = shared::appliance().admin_of("default").await;
+    until_no_builder(&admin, &endless).await;
+
+    let suspect = shared::app().await;
+    let endless = begin_endless(&suspect, "bad").await;
+    let sandbox = suspect.create().await.describe().await;
+    let sandbox = format!("/v1/admin/sandboxes/{}", sandbox["id"].as_str().unwrap());
+    let owner = admin.get(&sandbox).await.expect(200)["app_id"].take();
+    let quarantine = format!("/v1/admin/apps/{}/quarantine", owner.as_str().unwrap());
+    (admin.put(&quarantine, json!({ "reason": "a test" })).await).expect(200);
+    until_no_builder(&admin, &endless).await;
+    admin.delete(&quarantine).await.expect(204);
+    assert_eq!(app.list("/v1/templates/bad/builds").await.len(), 5);
     app.delete("/v1/templates/bad").await.expect(204);
 }
 

@@ -110,5 +110,5 @@ async fn a_signed_image_crosses_the_gap_and_nothing_else_does() {
     assert_eq!(sandbox.run(build).await, "1\n");
     let operator = shared::appliance().operator().await;
     let log = operator.list("/v1/admin/audit?action=template.").await;
-    assert_eq!(log.len(), 3);
+    assert_eq!(log.iter().filter(|it| it["object"] == "tiny").count(), 3);
 }

@@ -34,7 +34,7 @@ def test_a_sandbox_is_paused_forked_listed_and_killed():
         sandbox.files.read(BOOT_ID)
     info = sandbox.get_info()
     assert (info.state, info.metadata) == (SandboxState.PAUSED, metadata)
-    assert (info.expires_at - info.end_at).total_seconds() == 7200
+    assert (info.paused_expires_at - info.end_at).total_seconds() == 7200
     ids = [sandbox.sandbox_id, fork.sandbox_id]
     assert listed(metadata=metadata, limit=1, order="asc") == listed(metadata=metadata, limit=1)[::-1] == ids
     assert listed(metadata=metadata, state=[SandboxState.PAUSED]) == ids[:1]

@@ -34,7 +34,7 @@ pub fn copy(tar: impl Read, placement: &Placement) -> Result<()> {
 /// As in a Dockerfile: a directory's contents go into the destination, and a file goes into it if
 /// it is a directory or ends in a slash.
 fn place(staging: &Path, placement: &Placement, target: PathBuf, owner: &Account) -> Result<()> {
-    let source = source_in(staging, &placement.source)?;
+    let source = source_in(staging, placement)?;
     tree::walk(&source, &mut |path, found| {
         tree::give(path, owner)?;
         let mode = placement
@@ -58,13 +58,14 @@ fn place(staging: &Path, placement: &Placement, target: PathBuf, owner: &Account
     merge_all(&moved, &target)
 }
 
-/// The archive holds just what a pattern matched, so a pattern stands for its directory.
-fn source_in(staging: &Path, source: &str) -> Result<PathBuf> {
+/// If the archive holds just what a pattern matched, the pattern stands for its directory.
+fn source_in(staging: &Path, placement: &Placement) -> Result<PathBuf> {
+    let source = &placement.source;
     let named = unpack::relative(Path::new(source))?;
     let is_plain = |part: &&std::ffi::OsStr| !part.to_string_lossy().contains(['*', '?', '[', '{']);
     let directory: PathBuf = named.iter().take_while(is_plain).collect();
-    [named, directory]
-        .into_iter()
+    std::iter::once(named)
+        .chain(placement.is_selected.then_some(directory))
         .map(|path| staging.join(path))
         .find(|path| path.symlink_metadata().is_ok())
         .ok_or_else(|| invalid(format!("the archive has no {source}")))
@@ -100,6 +101,7 @@ mod tests {
         let owner = Accounts::load().find_as_in_image(&format!("{}:{}", getuid(), getgid()))?;
         let placement = Placement {
             source: source.into(),
+            is_selected: !source.ends_with(".env"),
             destination: destination.into(),
             owner: None,
             mode: None,
@@ -128,6 +130,8 @@ mod tests {
             copied("", "n").unwrap(),
             ["n/src/a", "n/src/sub/b", "sub/kept"]
         );
-        assert!(copied("nothing", ".").is_err() && copied("../out", ".").is_err());
+        for source in ["nothing", "../out", "src/*.env"] {
+            assert!(copied(source, ".").is_err(), "{source}");
+        }
     }
 }

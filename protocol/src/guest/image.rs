@@ -29,8 +29,10 @@ pub enum ImageOperation {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Placement {
-    /// A path or a pattern in the tar.
+    /// A path in the tar.
     pub source: String,
+    /// `source` may be a pattern, and the tar holds only what that matched.
+    pub is_selected: bool,
     /// It may be relative to the working directory.
     pub destination: String,
     pub owner: Option<String>,

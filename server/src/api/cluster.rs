@@ -128,7 +128,9 @@ async fn renew(
 
 async fn suspend(State(app): State<App>, Extension(peer): Extension<Peer>) -> Reply<u32> {
     let node = node_of(Some(&peer))?;
-    admission::suspend(&app, node).await.map(Json)
+    admission::suspend(&app, &Actor::Node(node), node)
+        .await
+        .map(Json)
 }
 
 async fn leave(State(app): State<App>, Extension(peer): Extension<Peer>) -> Reply<()> {

@@ -130,7 +130,7 @@ fn malformed_kind<'a>(pattern: &'a str, path: &str) -> &'a str {
     }
 }
 
-pub(super) async fn read(body: Body, limit: usize) -> Result<Bytes> {
+pub(crate) async fn read(body: Body, limit: usize) -> Result<Bytes> {
     match timeout(JSON_TIMEOUT, Limited::new(body, limit).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Error::new(

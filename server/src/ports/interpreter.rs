@@ -8,7 +8,7 @@ use axum::{
     http::{Method, header},
 };
 use bulkhead_protocol::{SandboxId, TenantId};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ use tokio_util::{
 use super::{INTERPRETER_PORT, access::Pass, proxy, socket::Socket};
 use crate::{
     Actor, App, Caller, Code, Error, Result,
-    api::extract::incomplete_body,
+    api::extract,
     audit::{self, Entry},
     guest::nonsense,
     sandboxes,
@@ -28,6 +28,8 @@ use crate::{
 
 pub const TEMPLATE: &str = bulkhead_protocol::node::INTERPRETER_TEMPLATE;
 const MAX_CODE_BYTES: usize = 1024 * 1024;
+/// The interpreter's own limit.
+const MAX_REQUEST_BYTES: usize = 32 * 1024 * 1024;
 const MAX_OUTPUT_BYTES: usize = 16 * 1024 * 1024;
 const MAX_REFUSAL_BYTES: usize = 4096;
 
@@ -73,11 +75,14 @@ pub struct Raised {
     pub traceback: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+/// What is audited of a cell: not `env_vars`, whose values are never recorded.
+#[derive(Serialize, Deserialize)]
 struct Sent {
     code: Option<String>,
     language: Option<String>,
     context_id: Option<String>,
+    #[serde(skip_deserializing, skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
 }
 
 #[derive(Deserialize)]
@@ -132,14 +137,12 @@ pub(super) async fn audited(app: &App, pass: &Pass, request: Request) -> Result<
         return Ok(request);
     }
     let (head, body) = request.into_parts();
-    let (mut rest, mut start) = (body.into_data_stream().fuse(), Vec::new());
-    while start.len() <= MAX_CODE_BYTES
-        && let Some(bytes) = rest.next().await
-    {
-        start.extend_from_slice(&bytes.map_err(|_| incomplete_body())?);
+    let body = extract::read(body, MAX_REQUEST_BYTES).await?;
+    let mut sent: Sent = extract::parse(&body)?;
+    if let Some(code) = &mut sent.code {
+        sent.truncated = code.len() > MAX_CODE_BYTES;
+        code.truncate(code.floor_char_boundary(MAX_CODE_BYTES));
     }
-    // Without `env_vars`, whose values are never recorded.
-    let sent: Sent = serde_json::from_slice(&start).unwrap_or_default();
     record(
         app,
         pass.tenant,
@@ -148,8 +151,7 @@ pub(super) async fn audited(app: &App, pass: &Pass, request: Request) -> Result<
         &json!(sent),
     )
     .await?;
-    let body = stream::iter([Ok(start.into())]).chain(rest);
-    Ok(Request::from_parts(head, Body::from_stream(body)))
+    Ok(Request::from_parts(head, body.into()))
 }
 
 async fn record(

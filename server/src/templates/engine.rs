@@ -4,33 +4,37 @@
 //! base: a builder, with the source's files ─► 1, 2, …: the steps ─► start: a fresh boot, and a snapshot
 //! ```
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use bulkhead_protocol::{
     Env, SandboxId,
-    guest::{CommandSpec, DEFAULT_PATH, ImageOperation, ImageSettings, Placement},
+    guest::{CommandSpec, ImageOperation, ImageSettings},
 };
 use futures::FutureExt;
 use serde_json::json;
+use sqlx::PgConnection;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Row, Step,
+    Row,
     builder::Builder,
     builds::{Record, failure_context},
     logs::Log,
-    recipe::{Recipe, Source, parse_mode},
+    recipe::{Recipe, Source},
     resolve::{BASE, Resolved, resolve},
-    spread, tags,
+    spread,
+    steps::advise,
+    tags,
     uploads::Stored,
-    variables,
 };
 use crate::{
     Actor, App, Code, Error, Result,
     audit::{self, Entry},
-    images::{self, Archive, Image},
-    keys, network,
+    images::Image,
+    keys,
+    manage::quarantine,
+    network,
     sandboxes::{Operation, Target},
     snapshots::{self, Snapshot, SnapshotKind},
 };
@@ -38,7 +42,6 @@ use crate::{
 const MAX_DURATION: Duration = Duration::from_secs(4 * 60 * 60);
 const SAVE_INTERVAL: Duration = Duration::from_millis(400);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-const MAX_QUOTED_CHARS: usize = 200;
 /// Nodes boot `base` once for each size, so disks come in few sizes.
 const DISK_STEP_MIB: u64 = 4096;
 
@@ -72,7 +75,8 @@ impl Job {
         self.app.shutdown.run_until_cancelled(work).await;
     }
 
-    /// Saves the log as the work goes on, and stops the work if the build is cancelled or deleted.
+    /// Saves the log as the work goes on. It stops the work if the build is cancelled or deleted, or
+    /// its app is put in quarantine.
     async fn supervise(&self, recipe: Recipe) -> Result<()> {
         let over = CancellationToken::new();
         let work = async {
@@ -101,14 +105,24 @@ impl Job {
         let row = sqlx::query("SELECT FROM builds WHERE id = $1 AND status = 'building'");
         let mut db = self.app.db.lookup().await?;
         let row = row.bind(self.build.id).fetch_optional(&mut *db).await?;
-        Ok(row.is_some())
+        match self.check_not_quarantined(&mut db).await {
+            Err(error) if error.code == Code::Quarantined => Ok(false),
+            checked => checked.map(|()| row.is_some()),
+        }
+    }
+
+    async fn check_not_quarantined(&self, db: &mut PgConnection) -> Result<()> {
+        match &self.actor {
+            Actor::App(caller) => quarantine::check(db, caller.tenant, caller.app, None).await,
+            _ => Ok(()),
+        }
     }
 
     async fn make(&self, recipe: Recipe) -> Result<()> {
         self.log.enter("base");
         self.log.say(&format!("Starting from {}", recipe.source));
         let mut builder = self
-            .prepare(recipe.source, recipe.adds_accounts)
+            .prepare(recipe.source, recipe.as_on_e2b)
             .boxed()
             .await?;
         // The source's own must not run beside the steps.
@@ -125,7 +139,7 @@ impl Job {
             let (count, title) = (recipe.steps.len(), step.title());
             self.log.say(&format!("[{number}/{count}] {title}"));
             self.audit(json!({ "step": title })).await?;
-            self.perform(&builder, step, recipe.adds_accounts)
+            self.perform(&builder, step, recipe.as_on_e2b)
                 .boxed()
                 .await?;
         }
@@ -165,7 +179,7 @@ impl Job {
     }
 
     /// A builder whose root disk is the source's.
-    async fn prepare(&self, source: Source, adds_accounts: bool) -> Result<Builder<'_>> {
+    async fn prepare(&self, source: Source, as_on_e2b: bool) -> Result<Builder<'_>> {
         let (app, tenant) = (&self.app, self.template.tenant_id);
         let image = match source {
             Source::Image(reference, credentials) => {
@@ -184,7 +198,7 @@ impl Job {
         let mut from = resolve(app, None, BASE).await?;
         from.shape.disk_mib = disk_mib_for(image.layers().iter().map(|it| it.size).sum());
         let builder = self.builder(from).await?;
-        self.unpack(&builder, &image, adds_accounts).await?;
+        self.unpack(&builder, &image, as_on_e2b).await?;
         Ok(builder)
     }
 
@@ -262,54 +276,6 @@ impl Job {
         }
     }
 
-    async fn perform(&self, builder: &Builder<'_>, step: &Step, adds_accounts: bool) -> Result<()> {
-        match step.clone() {
-            Step::Run { command, user } => {
-                let quoted: String = command.chars().take(MAX_QUOTED_CHARS).collect();
-                let spec = CommandSpec {
-                    user,
-                    ..CommandSpec::shell(command)
-                };
-                let mut error = match builder.run(spec, &self.log).await {
-                    Ok(exit) if exit.code == 0 => return Ok(()),
-                    Ok(exit) => Error::invalid(format!("exit status {}", exit.code)),
-                    Err(error) => error,
-                };
-                error.detail = format!("failed to run command '{quoted}': {}", error.detail).into();
-                Err(error)
-            }
-            Step::Copy {
-                upload,
-                source,
-                destination,
-                user,
-                mode,
-            } => {
-                let placement = Placement {
-                    source: source.unwrap_or_default(),
-                    destination,
-                    owner: user,
-                    mode: parse_mode(mode.as_deref())?,
-                };
-                let upload = Stored::open(&self.app, self.template.tenant_id, upload).await?;
-                let tar = images::uncompressed("the upload", upload.read(0, upload.size()).await?);
-                (builder.send(ImageOperation::Copy(placement), tar).await).map_err(advise)
-            }
-            Step::Env { env } => {
-                let env = with_variables(builder.settings().await?.env, &env)?;
-                builder.configure(|it| it.env = env).await
-            }
-            Step::Workdir { path } => builder.configure(|it| it.workdir = Some(path)).await,
-            Step::User { user } => {
-                if adds_accounts {
-                    let name = user.clone();
-                    builder.call(ImageOperation::AddUser { name }).await?;
-                }
-                builder.configure(|it| it.user = Some(user)).await
-            }
-        }
-    }
-
     async fn audit(&self, secret: serde_json::Value) -> Result<()> {
         let (app, tenant) = (&self.app, self.template.tenant_id);
         let detail = json!({ "build": self.build.id, "step": self.log.step() });
@@ -322,6 +288,7 @@ impl Job {
     async fn publish(&self, snapshot: &Snapshot) -> Result<()> {
         let mut tx = super::begin(&self.app, self.template.owner()).await?;
         self.template.lock(&mut tx).await?;
+        self.check_not_quarantined(&mut tx).await?;
         let kept = sqlx::query(
             "WITH kept AS (UPDATE builds SET snapshot_id = $2 WHERE id = $1 AND status = 'building' RETURNING id)
              UPDATE snapshots SET software = software || jsonb_build_object('template', kept.id)
@@ -368,29 +335,9 @@ fn stopped() -> Error {
     Error::new(Code::InvalidState, "it was stopped")
 }
 
-fn advise(mut error: Error) -> Error {
-    if error.code == Code::DiskFull {
-        error.detail = format!("{}; build with a larger disk", error.detail).into();
-    }
-    error
-}
-
 /// Layers unpack to about three times their compressed size.
 fn disk_mib_for(stored_bytes: u64) -> u32 {
     let mib = (stored_bytes >> 20) * 4 + DISK_STEP_MIB / 2;
     let mib = mib.next_multiple_of(DISK_STEP_MIB).min(256 * 1024);
     mib.try_into().unwrap_or(u32::MAX)
-}
-
-fn with_variables(earlier: Env, new: &Env) -> Result<Env> {
-    let lookup = |name: &str| {
-        let mut known = earlier.iter().chain([("PATH", DEFAULT_PATH)]);
-        known.find_map(|(it, value)| (it == name).then_some(value))
-    };
-    let expand = |value| variables::expand(value, &lookup, Env::MAX_VARIABLE_BYTES);
-    let new = new
-        .iter()
-        .map(|(name, value)| (name.to_owned(), expand(value)));
-    let new = Env::try_from(BTreeMap::from_iter(new));
-    (new.and_then(|new| earlier.merged(new))).map_err(|error| Error::invalid(error.to_string()))
 }

@@ -73,7 +73,7 @@ pub enum Step {
         /// In octal.
         mode: Option<String>,
     },
-    /// `$NAME` in a value stands for an earlier variable.
+    /// `$NAME` in a value, a path or a user stands for a variable of an earlier step.
     Env {
         env: Env,
     },
@@ -98,8 +98,9 @@ pub(super) struct Recipe {
     pub steps: Vec<Step>,
     pub start: Option<String>,
     pub ready: Option<String>,
-    /// An image gets the account `user`, and a `user` step makes the account that it names.
-    pub adds_accounts: bool,
+    /// An image gets the account `user`, a `user` step makes the account that it names, and an
+    /// upload holds just what its step's `source` matched.
+    pub as_on_e2b: bool,
 }
 
 impl NewBuild {
@@ -148,7 +149,7 @@ impl NewBuild {
             steps: self.steps,
             start: self.start,
             ready: self.ready,
-            adds_accounts: false,
+            as_on_e2b: false,
         })
     }
 }

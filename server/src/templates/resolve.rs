@@ -5,7 +5,7 @@ use sqlx::FromRow;
 
 use super::Reference;
 use crate::{
-    App, Error, Result,
+    App, Code, Error, Result,
     sandboxes::{NewSandbox, Shape},
     snapshots::Snapshot,
 };
@@ -44,6 +44,20 @@ struct Found {
     snapshot_id: SnapshotId,
 }
 
+/// A template that lacks the tag must not give way to another of its name.
+async fn check_not_built(app: &App, tenant: Option<TenantId>, named: &Reference) -> Result<()> {
+    let built = sqlx::query(
+        "SELECT FROM templates t JOIN template_tags g ON (g.tenant_id, g.template_id) = (t.tenant_id, t.id)
+         WHERE (t.tenant_id = $1 OR system) AND $2 IN (t.id, name) LIMIT 1",
+    );
+    let built = built.bind(tenant).bind(&named.name);
+    if (built.fetch_optional(&mut *app.db.lookup().await?).await?).is_none() {
+        return Ok(());
+    }
+    let detail = format!("that `template` has no tag {}", named.tag());
+    Err(Error::new(Code::UnknownTemplate, detail))
+}
+
 pub async fn resolve(app: &App, tenant: Option<TenantId>, template: &str) -> Result<Resolved> {
     let of_node = |template| {
         let size = Size::default();
@@ -68,12 +82,13 @@ pub async fn resolve(app: &App, tenant: Option<TenantId>, template: &str) -> Res
     // A count that a crash loses is no reason for a create to wait for the disk.
     let found: Option<Found> = sqlx::query_as(
         "WITH found AS (
-             SELECT t.id, name AS template, system, vcpus, memory_mib, disk_mib, snapshot_id
+             SELECT t.id, name AS template, system, vcpus, memory_mib, disk_mib, snapshot_id, tag
              FROM templates t JOIN template_tags g ON (g.tenant_id, g.template_id) = (t.tenant_id, t.id)
                  JOIN builds b ON b.id = build_id
-             WHERE (t.tenant_id = $1 OR system) AND $2 IN (t.id, name) AND tag = $3
-             ORDER BY t.id = $2 DESC, system LIMIT 1)
-         UPDATE templates SET uses = uses + 1, used_at = now() FROM found WHERE templates.id = found.id
+             WHERE (t.tenant_id = $1 OR system) AND $2 IN (t.id, name)
+             ORDER BY t.id = $2 DESC, system, tag = $3 DESC LIMIT 1)
+         UPDATE templates SET uses = uses + 1, used_at = now() FROM found
+         WHERE templates.id = found.id AND tag = $3
          RETURNING found.*, set_config('synchronous_commit', 'off', true)",
     )
     .bind(tenant)
@@ -82,6 +97,7 @@ pub async fn resolve(app: &App, tenant: Option<TenantId>, template: &str) -> Res
     .fetch_optional(&mut *app.db.connection().await?)
     .await?;
     let Some(mut found) = found else {
+        check_not_built(app, tenant, &reference).await?;
         return of_node(reference.to_string());
     };
     reference.name = found.shape.template;

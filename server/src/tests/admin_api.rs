@@ -83,6 +83,7 @@ async fn every_admin_route_is_open_to_exactly_its_roles() {
         for (method, operation) in item.as_object().unwrap() {
             let call = format!("{} {path}", method.to_uppercase());
             let call = call
+                .replace("{build}", "{id}")
                 .replace("{id}", &"0".repeat(20))
                 .replace(['{', '}'], "");
             // The document describes these two bodies only in words.

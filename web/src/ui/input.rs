@@ -14,7 +14,10 @@ use axum::{
     http::{Method, header},
 };
 use bulkhead_server::{Code, Error, Result};
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use secrecy::SecretString;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
@@ -162,7 +165,9 @@ impl Input {
                     .ok_or("it broke off, or is too large")
             }
         });
-        let mut parts = multer::Multipart::new(body, boundary);
+        // It takes a body for cut short if the first bytes come together with the end.
+        let pause = stream::once(tokio::task::yield_now()).flat_map(|()| stream::empty());
+        let mut parts = multer::Multipart::new(body.chain(pause), boundary);
         let mut input = Self {
             posted: true,
             ..Self::default()

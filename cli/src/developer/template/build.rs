@@ -15,7 +15,7 @@ use tokio_util::io::ReaderStream;
 use super::Whose;
 use crate::{
     developer::{
-        Client, given, object,
+        Client, given,
         output::{Format, cell, printable},
         terminal::stdin_body,
         variable,
@@ -40,7 +40,7 @@ pub struct Build {
     #[arg(long, requires = "username")]
     password_stdin: bool,
     /// Set a variable for the build and for sandboxes; NAME alone takes your own value
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = build_variable)]
     env: Vec<(String, String)>,
     /// Where the build's and the sandboxes' commands run
     #[arg(long, value_name = "DIR")]
@@ -150,7 +150,10 @@ impl Build {
     }
 
     fn steps(&self) -> Vec<Value> {
-        let env = object(&self.env).map(|env| json!({ "type": "env", "env": env }));
+        let env = self
+            .env
+            .iter()
+            .map(|(name, value)| json!({ "type": "env", "env": { name: value } }));
         let workdir = self
             .workdir
             .iter()
@@ -163,11 +166,7 @@ impl Build {
             .user
             .iter()
             .map(|user| json!({ "type": "user", "user": user }));
-        env.into_iter()
-            .chain(workdir)
-            .chain(run)
-            .chain(user)
-            .collect()
+        env.chain(workdir).chain(run).chain(user).collect()
     }
 
     fn credentials(&self) -> Result<Value> {
@@ -180,9 +179,10 @@ impl Build {
             password.len() as u64 <= MAX_PASSWORD_BYTES,
             "the password is too long"
         );
-        let password = password
-            .trim_start_matches('\u{feff}')
-            .trim_end_matches(['\r', '\n']);
+        // A space may end a password, but not a blank line.
+        let password = password.trim_start_matches('\u{feff}');
+        let (text, blanks) = password.split_at(password.trim_end().len());
+        let password = &password[..text.len() + blanks.find(['\r', '\n']).unwrap_or(blanks.len())];
         ensure!(!password.is_empty(), "standard input has no password");
         Ok(json!({ "username": username, "password": password }))
     }
@@ -207,6 +207,15 @@ impl Build {
         let bytes = Some(metadata.len()).filter(|&bytes| bytes > 0);
         let body = Body::wrap_stream(ReaderStream::with_capacity(file, READ_BYTES));
         Ok(call.body(body, bytes).value().await?["id"].take())
+    }
+}
+
+/// A value that comes from the caller's environment names no variable of the build's.
+fn build_variable(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = variable(text)?;
+    match text.contains('=') {
+        true => Ok((name, value)),
+        false => Ok((name, value.replace('$', r"\$"))),
     }
 }
 
