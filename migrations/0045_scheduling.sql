@@ -3,6 +3,8 @@
 ALTER TABLE nodes
     ADD cordoned     boolean NOT NULL DEFAULT false,
     ADD draining     boolean NOT NULL DEFAULT false CHECK (cordoned OR NOT draining),
+    -- Its present run is ending, so nothing more is placed on it.
+    ADD stopping     boolean NOT NULL DEFAULT false,
     -- Why the last move off it failed.
     ADD drain_error  text,
     ADD reserved_for text REFERENCES tenants ON DELETE SET NULL,
@@ -22,7 +24,10 @@ ALTER TABLE sandboxes
     -- Why it has left its node, until it runs again. Only the claim's holder writes this.
     ADD displaced   text CHECK (displaced IN ('moved', 'node_lost')),
     -- When a server last took it up in order to get it off its node.
-    ADD uprooted_at timestamptz;
+    ADD uprooted_at timestamptz,
+    -- The node that a drain last took it from.
+    ADD drained_off text;
+CREATE INDEX ON sandboxes (drained_off) WHERE displaced = 'moved';
 CREATE INDEX ON sandboxes (node_id) WHERE saved_on_node;
 
 -- Where it was taken, and so probably still is.

@@ -1,6 +1,7 @@
 //! Tells the server what is here, and gets its leases in return.
 
 use std::{
+    fs,
     mem::discriminant,
     net::SocketAddr,
     sync::Arc,
@@ -9,24 +10,29 @@ use std::{
 
 use bulkhead_protocol::{
     membership::Greeting,
-    node::{HEARTBEAT_INTERVAL, Heartbeat, LocalSnapshot},
+    node::{HEARTBEAT_INTERVAL, Heartbeat, LocalSnapshot, Run},
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{Node, Server, ServerError, answer, error::with_causes};
 
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// Without a lease every VM is frozen, so the node asks more often.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Returns only when the node has been revoked.
 pub async fn run(node: &Arc<Node>, server: &Server, listening: SocketAddr) -> ServerError {
     let (mut address, mut last_failure) = (listening, None);
+    let run = Run {
+        boot: fs::read_to_string(BOOT_ID).unwrap_or_default(),
+        began_millis: (Greeting::at(SystemTime::now()).clock_millis).unwrap_or_default(),
+    };
     loop {
         if address.ip().is_unspecified() {
             address = server.way_back_to(listening).await;
         }
         let sent = Instant::now();
-        let pause = match server.heartbeat(&report(node, address)).await {
+        let pause = match server.heartbeat(&report(node, &run, address)).await {
             Ok(lease) => {
                 last_failure = None;
                 answer::accept(node, lease, sent).await;
@@ -50,7 +56,7 @@ pub async fn run(node: &Arc<Node>, server: &Server, listening: SocketAddr) -> Se
     }
 }
 
-fn report(node: &Node, address: SocketAddr) -> Heartbeat {
+fn report(node: &Node, run: &Run, address: SocketAddr) -> Heartbeat {
     // In this order, a VM that is being saved shows as one or the other, and its snapshot is never
     // offered for eviction.
     let vms = node.sandboxes.statuses();
@@ -69,6 +75,7 @@ fn report(node: &Node, address: SocketAddr) -> Heartbeat {
     Heartbeat {
         version: greeting.version,
         clock_millis: greeting.clock_millis,
+        run: Some(run.clone()),
         address,
         platform: node.launcher.platform().clone(),
         older_vmms: node.launcher.older_versions(),

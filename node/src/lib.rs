@@ -148,16 +148,13 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<()> {
     files::ensure_dir(&config.dir)?;
     let instance = Instance::at(&config.dir)?;
     let credentials = Credentials::new(&config.identity.identity)?;
-    let Some(node) = shutdown
+    let Some((node, listener)) = shutdown
         .run_until_cancelled(start(&config, &instance, &credentials))
         .await
         .transpose()?
     else {
         return Ok(());
     };
-    let listener = TcpListener::bind(config.listen)
-        .await
-        .to(&format!("listen on {}", config.listen))?;
     let address = listener.local_addr().to("find the node's address")?;
     let server = Server::new(&credentials, config.server.clone())?;
     let identity_path = NodeIdentity::path(&config.dir);
@@ -193,7 +190,7 @@ async fn start(
     config: &Config,
     instance: &Instance,
     credentials: &Credentials,
-) -> Result<Arc<Node>> {
+) -> Result<(Arc<Node>, TcpListener)> {
     let cgroup = Cgroup::of(instance);
     cgroup.create()?;
     let (launcher, templates) = choose_vmm(config, instance, &cgroup).await?;
@@ -221,8 +218,12 @@ async fn start(
             .memory_mib
             .unwrap_or(host::total_memory_mib()? * MEMORY_OVERCOMMIT),
     });
+    // A node that cannot listen must leave the earlier one's watchdog at work.
+    let listener = TcpListener::bind(config.listen)
+        .await
+        .to(&format!("listen on {}", config.listen))?;
     adopt::adopt_or_sweep(&node, &cgroup).await?;
-    Ok(node)
+    Ok((node, listener))
 }
 
 /// Settles on the first VMM that boots the templates, or has done so before.

@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub enum ServerError {
     #[error(
         "this node has been revoked; to use the host again, remove `node` from its data directory \
-         and join with a new token"
+         and join with a new token, or restart it if it is a server's"
     )]
     Revoked,
     /// Asking again will not help until someone has dealt with the reason.

@@ -303,6 +303,8 @@ pub struct Heartbeat {
     /// With the clock, its [`Greeting`](crate::membership::Greeting).
     pub version: u32,
     pub clock_millis: Option<u64>,
+    /// A node of the previous release does not say.
+    pub run: Option<Run>,
     /// Where the node listens.
     pub address: SocketAddr,
     pub platform: Platform,
@@ -321,6 +323,14 @@ pub struct Heartbeat {
     /// Every container on the node's disk, locked or not.
     pub containers: Vec<ContainerId>,
     pub saved: Vec<Saved>,
+}
+
+/// Tells one node process from any other that has the same identity.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    /// The host kernel's boot id.
+    pub boot: String,
+    pub began_millis: u64,
 }
 
 /// A node has one container for each version of a tenant's key that it has used.

@@ -112,7 +112,7 @@ impl Client {
         self.post("/nodes/reserve", wish).await
     }
 
-    /// Suspends every sandbox on the node, and returns how many there were.
+    /// Suspends every sandbox on a node that is about to stop, and returns how many there were.
     pub async fn suspend_node(&self, name: &str) -> Result<u32> {
         self.post("/nodes/suspend", &named(name)).await
     }

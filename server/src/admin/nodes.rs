@@ -38,7 +38,7 @@ fn describe(app: &App, node: Node) -> NodeInfo {
         heartbeat_at: node.heartbeat_at,
         certified_until: node.certified_until,
         refusal: node.refusal,
-        sandboxes: node.schedule.vms,
+        sandboxes: node.schedule.sandboxes(),
         drain_error: node.schedule.last_error(),
         reserved_for: node.schedule.owner,
         report: node.report,
@@ -106,5 +106,5 @@ async fn reserve(
 
 async fn suspend(State(app): State<App>, Json(node): Json<Named>) -> Result<Json<u32>> {
     let node = nodes::named(&app, &node.name).await?;
-    fleet::suspend_node(&app, &Operator, node).await.map(Json)
+    (nodes::admission::suspend(&app, &Operator, node).await).map(Json)
 }

@@ -11,7 +11,7 @@ use std::{
 use sqlx::FromRow;
 
 use super::{anchors, chain::Head, denials, heads::Heads};
-use crate::{App, Error, Result, run::every};
+use crate::{App, Error, Result, manage::usage, run::every};
 
 /// Also the longest that an entry could be removed without a trace.
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -101,6 +101,7 @@ async fn seal_batch(app: &App, heads: &mut Heads) -> Result<usize> {
     .bind(links)
     .execute(&mut *tx)
     .await?;
+    usage::tally(&mut tx, &ids).await?;
     tx.commit().await?;
 
     // There the anchor is the evidence, and stays.

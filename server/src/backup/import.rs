@@ -34,6 +34,7 @@ const SETTLE: &str = "
     UPDATE nodes SET heartbeat_at = NULL, report = NULL, cordoned = false, draining = false;
     UPDATE store_usage SET has_garbage = true;
     DELETE FROM store_location;
+    DELETE FROM node_tokens;
     DELETE FROM sessions;
     DELETE FROM sign_in_flows;
     DELETE FROM sign_in_links;

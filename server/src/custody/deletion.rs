@@ -22,6 +22,8 @@ use crate::{
 pub async fn delete_tenant(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
     let mut tx = app.db.system().await?;
     let name = tenants::lock(&mut tx, tenant).await?.name;
+    // Before the rows of its reserved nodes, as an order takes them.
+    placement::lock(&mut tx).await?;
     crate::manage::quarantine::check_none(&mut tx, tenant).await?;
     let keys = keys::leases(&mut tx, &[tenant]).await?;
     for statement in [
@@ -37,7 +39,6 @@ pub async fn delete_tenant(app: &App, actor: &Actor, tenant: TenantId) -> Result
     for chain in [Chain::Tenant(tenant), Chain::Operator] {
         audit::record(app, &mut tx, chain, actor, entry.clone()).await?;
     }
-    placement::lock(&mut tx).await?;
     tx.commit().await?;
 
     let erased = async {

@@ -14,6 +14,7 @@ use bulkhead_protocol::{
     NodeId, TenantId,
     node::{ContainerId, RUN_LEASE, Saved, Verdict},
 };
+use sqlx::PgConnection;
 
 pub use self::{
     deletion::delete_tenant,
@@ -57,6 +58,7 @@ pub async fn heartbeat(
         .map(|lease| (lease.tenant, lease))
         .collect();
     let deleted = deletion::deleted_among(&mut db, &tenants).await?;
+    let departed = departed_among(&mut db, node, &tenants).await?;
     drop(db);
 
     let is_active = |tenant| {
@@ -65,13 +67,29 @@ pub async fn heartbeat(
             .is_some_and(|lease| lease.state == KeyState::Active)
     };
     saved::follow_up(app, node, saved, is_active).await?;
-    let judge = |id: ContainerId| {
-        (
-            id,
-            verdict(id, leases.get(&id.tenant), deleted.contains(&id.tenant)),
-        )
-    };
+    let judge =
+        |id: ContainerId| match verdict(id, leases.get(&id.tenant), deleted.contains(&id.tenant)) {
+            Verdict::Keep { .. } if departed.contains(&id.tenant) => {
+                (id, Verdict::Keep { millis: 0 })
+            }
+            verdict => (id, verdict),
+        };
     Ok(containers.into_iter().map(judge).collect())
+}
+
+/// The tenants that a drain or a reservation has taken off the node, which needs their keys no more.
+async fn departed_among(
+    db: &mut PgConnection,
+    node: NodeId,
+    tenants: &[TenantId],
+) -> Result<Vec<TenantId>> {
+    let query = sqlx::query_scalar(
+        "SELECT tenant FROM nodes n, unnest($2) tenant
+         WHERE n.id = $1 AND (draining OR reserved_for <> tenant) AND NOT EXISTS (
+             SELECT FROM sandboxes
+             WHERE node_id = $1 AND tenant_id = tenant AND (holds_memory OR saved_on_node OR claimed_by IS NOT NULL))",
+    );
+    Ok(query.bind(node).bind(tenants).fetch_all(db).await?)
 }
 
 fn verdict(container: ContainerId, lease: Option<&KeyLease>, is_deleted: bool) -> Verdict {

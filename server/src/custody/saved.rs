@@ -91,6 +91,8 @@ pub fn store_saved(claim: &mut Claim) -> BoxFuture<'_, Result<()>> {
             None => false,
         };
         if !stored {
+            // Without the key it cannot start anyway, and its node may yet return.
+            keys::secrets(&claim.app, next.tenant_id).await?;
             tracing::error!(sandbox = %next.id, "the node has lost a saved sandbox, which falls back to its last snapshot");
             next.displaced = claim.displaced();
             if claim.has_lost_node() {

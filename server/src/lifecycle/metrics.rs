@@ -74,9 +74,9 @@ impl Metrics {
 
 pub async fn count_sandboxes(app: &App) -> Result<()> {
     let counts: Vec<(String, i64)> = sqlx::query_as(
-        "SELECT state, count(id)
+        "SELECT state, coalesce(sum(count), 0)::bigint
          FROM unnest(ARRAY['creating', 'running', 'paused', 'suspended', 'failed']) state
-         LEFT JOIN sandboxes USING (state) GROUP BY state",
+         LEFT JOIN sandbox_counts USING (state) GROUP BY state",
     )
     .fetch_all(&mut *app.db.connection().await?)
     .await?;

@@ -154,7 +154,8 @@ pub async fn revoke_key(
 async fn select(app: &App, tenant: TenantId, id: Option<AppId>) -> Result<Vec<AppInfo>> {
     let query = sqlx::query_as(
         "SELECT *, in_quarantine(tenant_id, id, NULL) AS quarantined,
-                (SELECT count(*) FROM sandboxes WHERE app_id = a.id) AS sandboxes,
+                (SELECT coalesce(sum(count), 0)::bigint FROM sandbox_counts
+                 WHERE (tenant_id, app_id) = (a.tenant_id, a.id)) AS sandboxes,
                 (SELECT count(*) FROM api_keys
                  WHERE app_id = a.id AND revoked_at IS NULL AND coalesce(expires_at > now(), true)) AS active_keys
          FROM apps a WHERE ($1::text IS NULL OR id = $1) AND name <> $2 ORDER BY lower(name)",

@@ -93,7 +93,7 @@ pub async fn nodes(app: &App, actor: &Actor) -> Result<Vec<NodeSummary>> {
             encryption: report.and_then(|r| json!(r.encryption).as_str().map(str::to_owned)),
             memory_mib: report.map_or(0, |report| report.memory_mib),
             used_memory_mib: node.schedule.used_mib,
-            sandboxes: node.schedule.vms,
+            sandboxes: node.schedule.sandboxes(),
             cordoned: node.schedule.cordoned,
             drain_error: node.schedule.last_error(),
             reserved_for: node.schedule.owner,
@@ -130,7 +130,8 @@ pub async fn templates(app: &App, actor: &Actor) -> Result<Vec<Template>> {
             offers.entry(template).or_default().push(node.name.clone());
         }
     }
-    let counts = sqlx::query_as("SELECT template, count(*) FROM sandboxes GROUP BY 1");
+    let counts =
+        sqlx::query_as("SELECT template, sum(count)::bigint FROM sandbox_counts GROUP BY 1");
     let counts = counts.fetch_all(&mut *app.db.lookup().await?).await?;
     let counts: HashMap<String, i64> = counts.into_iter().collect();
     let describe = |(name, nodes)| Template {
@@ -145,11 +146,11 @@ pub async fn templates(app: &App, actor: &Actor) -> Result<Vec<Template>> {
 pub async fn outdated(app: &App, actor: &Actor) -> Result<Vec<Outdated>> {
     actor.require(Right::Operate)?;
     let query = sqlx::query_as(
-        "SELECT t.id AS tenant_id, t.name AS tenant, count(*) AS sandboxes,
-                count(*) FILTER (WHERE 'kernel' = ANY(parts)) AS kernel,
-                count(*) FILTER (WHERE 'template' = ANY(parts)) AS template,
-                count(*) FILTER (WHERE 'vmm' = ANY(parts)) AS vmm
-         FROM sandboxes s JOIN tenants t ON t.id = s.tenant_id, outdated(s) AS parts
+        "SELECT t.id AS tenant_id, t.name AS tenant, sum(count)::bigint AS sandboxes,
+                sum(count * ('kernel' = ANY(parts))::integer)::bigint AS kernel,
+                sum(count * ('template' = ANY(parts))::integer)::bigint AS template,
+                sum(count * ('vmm' = ANY(parts))::integer)::bigint AS vmm
+         FROM sandbox_counts s JOIN tenants t ON t.id = s.tenant_id, outdated(s) AS parts
          WHERE parts <> '{}' GROUP BY t.id ORDER BY t.name",
     );
     Ok(query.fetch_all(&mut *app.db.lookup().await?).await?)

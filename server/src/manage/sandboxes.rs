@@ -141,6 +141,8 @@ pub async fn search(
     .bind(search.parent)
     .bind(search.q.as_deref().map(str::trim))
     .bind(search.outdated)
+    // Which index serves depends on the filters.
+    .persistent(false)
     .fetch_all(&mut *app.db.tenant(tenant).await?)
     .await?;
     let key = |Row { sandbox, .. }: &Row| Created::key(sandbox.created_at, sandbox.id);

@@ -2,7 +2,7 @@
 
 use bulkhead_protocol::TenantId;
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx::{FromRow, PgConnection};
 use time::OffsetDateTime;
 use utoipa::ToSchema;
 
@@ -85,10 +85,11 @@ pub async fn history(
                    UNION ALL SELECT now(), * FROM current_usage) samples
              WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= now() - $3 * $2 GROUP BY 1, tenant_id
          ), acts AS (
-             SELECT date_bin($2, at, 'epoch') AS at,
-                    count(*) FILTER (WHERE action = 'sandbox.create') AS created,
-                    count(*) FILTER (WHERE action = 'command.start') AS commands
-             FROM audit_entries WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= now() - $3 * $2 GROUP BY 1
+             SELECT date_bin($2, at, 'epoch') AS at, sum(created)::bigint AS created, sum(commands)::bigint AS commands
+             FROM (SELECT at, tenant_id, created, commands FROM usage_peaks
+                   UNION ALL SELECT at, tenant_id, (action = 'sandbox.create')::integer, (action = 'command.start')::integer
+                   FROM audit_entries WHERE seq IS NULL) counts
+             WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= now() - $3 * $2 GROUP BY 1
          )
          SELECT at, coalesce(sum(sandboxes), 0)::bigint AS sandboxes, coalesce(sum(vcpus), 0)::bigint AS vcpus,
                 coalesce(sum(memory_mib), 0)::bigint AS memory_mib, coalesce(sum(disk_mib), 0)::bigint AS disk_mib,
@@ -117,6 +118,25 @@ pub(crate) async fn sample(app: &App) -> Result<()> {
              snapshot_mib = greatest(old.snapshot_mib, excluded.snapshot_mib)",
     )
     .execute(&mut *app.db.connection().await?)
+    .await?;
+    Ok(())
+}
+
+/// Counts these audit entries, in the transaction that seals them. It waits for no tenant's deletion.
+pub(crate) async fn tally(tx: &mut PgConnection, entries: &[i64]) -> Result<()> {
+    sqlx::query(
+        "WITH acts AS (SELECT * FROM audit_entries WHERE id = ANY($1) AND action IN ('sandbox.create', 'command.start'))
+         INSERT INTO usage_peaks AS old
+         SELECT tenant_id, date_bin('30 min', at, 'epoch'), 0, 0, 0, 0, 0,
+                count(*) FILTER (WHERE action = 'sandbox.create'), count(*) FILTER (WHERE action = 'command.start')
+         FROM acts WHERE tenant_id IN (
+             SELECT id FROM tenants WHERE id IN (SELECT tenant_id FROM acts) FOR KEY SHARE SKIP LOCKED)
+         GROUP BY 1, 2 ORDER BY 1, 2
+         ON CONFLICT (tenant_id, at) DO UPDATE SET
+             created = old.created + excluded.created, commands = old.commands + excluded.commands",
+    )
+    .bind(entries)
+    .execute(tx)
     .await?;
     Ok(())
 }

@@ -25,11 +25,18 @@ use tokio_util::sync::CancellationToken;
 pub use error::NodeError;
 pub use tunnel::Tunnel;
 
-use crate::{App, Error, Result, app::locked, nodes, scheduling::loss};
+use crate::{
+    App, Error, Result,
+    app::locked,
+    nodes::{self, Report},
+    scheduling::loss,
+};
 
 /// A node that dies is noticed at once, by its connection. This is for one that hangs, and must
 /// allow for a first boot under emulation and for moving a whole disk.
 const PATIENCE: Duration = Duration::from_secs(2 * 60 * 60);
+
+const PING_PATIENCE: Duration = Duration::from_secs(3);
 
 /// One connection to each node that has answered.
 #[derive(Debug, Clone, Default)]
@@ -62,19 +69,34 @@ impl NodeClient {
     /// The row is read every time: another server may have revoked the node, or heard that it has
     /// restarted at another address.
     pub async fn of(app: &App, node: NodeId) -> Result<Self> {
-        let connections = app.lifecycle.connections.clone();
+        let connections = &app.lifecycle.connections;
         let given_up = (locked(&connections.given_up).entry(node).or_default()).clone();
         let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
         if !found.ready && loss::is_given_up(&mut *app.db.lookup().await?, node).await? {
             return Err(NodeError::GivenUp(node).into());
         }
-        let mut open = locked(&connections.open);
-        let known = open.remove(&node);
         let report = found.report.filter(|_| !found.revoked);
-        let nodes::Report {
-            address, version, ..
-        } = report.ok_or_else(error::unavailable)?;
-        let http = match known {
+        if report.is_none() {
+            locked(&connections.open).remove(&node);
+        }
+        Self::reach(app, node, &report.ok_or_else(error::unavailable)?, given_up)
+    }
+
+    /// For a node whose report is not accepted yet.
+    pub fn candidate(app: &App, node: NodeId, report: &Report) -> Result<Self> {
+        Self::reach(app, node, report, CancellationToken::new())
+    }
+
+    fn reach(
+        app: &App,
+        node: NodeId,
+        report: &Report,
+        given_up: CancellationToken,
+    ) -> Result<Self> {
+        let (address, version) = (report.address, report.version);
+        let connections = app.lifecycle.connections.clone();
+        let mut open = locked(&connections.open);
+        let http = match open.remove(&node) {
             Some((known, http)) if known == address => http,
             _ => cluster::node_client(&app.cluster_identity, node, address)
                 .map_err(Error::internal)?,
@@ -101,6 +123,12 @@ impl NodeClient {
     pub async fn look(&self, sandbox: SandboxId) -> Result<Option<VmStatus>, NodeError> {
         let path = format!("/v1/vms/{sandbox}");
         self.call(self.http.request(Method::GET, &path)).await
+    }
+
+    pub async fn ping(&self) -> Result<(), NodeError> {
+        let path = format!("/v1/vms/{}/saved", SandboxId::random());
+        let request = self.http.request(Method::GET, &path);
+        self.send(request.timeout(PING_PATIENCE)).await.map(drop)
     }
 
     pub async fn saved(&self, sandbox: SandboxId) -> Result<Option<Saved>, NodeError> {

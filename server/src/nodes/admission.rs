@@ -10,10 +10,13 @@ use bulkhead_protocol::{
 use serde_json::json;
 use time::OffsetDateTime;
 
+use super::Report;
 use crate::{
     Actor, App, Code, Error, Result,
     audit::{self, Chain, Entry},
     lifecycle,
+    node_client::NodeClient,
+    scheduling::placement,
 };
 
 pub(super) fn revoked() -> Error {
@@ -92,6 +95,37 @@ fn clock_fault(theirs_millis: u64, now: OffsetDateTime) -> Option<String> {
     ))
 }
 
+/// Refuses a new run that this server cannot call, or that is on a second host.
+pub(super) async fn check_run(app: &App, node: NodeId, report: &Report) -> Result<()> {
+    let Some(run) = &report.run else {
+        return Ok(());
+    };
+    let known = super::get(&mut *app.db.lookup().await?, node).await?;
+    if let Some(last) = known.report.filter(|_| known.ready) {
+        if (&last.run, last.address) == (&report.run, report.address) {
+            return Ok(());
+        }
+        if last.run.is_some_and(|last| last.boot != run.boot) {
+            let detail = "another host holds this node's lease; unless this one has just been \
+                          restarted, its identity is a copy, and it must join with a token";
+            return Err(Error::invalid(detail));
+        }
+    }
+    if NodeClient::candidate(app, node, report)?
+        .ping()
+        .await
+        .is_ok()
+    {
+        return Ok(());
+    }
+    let reason = format!(
+        "the server cannot call the node at {}; check the node's `--listen` and the firewall",
+        report.address
+    );
+    note_refusal(app, node, &reason).await?;
+    Err(Error::invalid(reason))
+}
+
 /// A run of refusals is audited once.
 async fn note_refusal(app: &App, node: NodeId, reason: &str) -> Result<()> {
     let mut tx = app.db.system().await?;
@@ -120,9 +154,15 @@ pub(crate) async fn standing(app: &App, node: NodeId) -> Result<Standing> {
 }
 
 /// For a node that is shutting down. Returns how many sandboxes it had.
-pub(crate) async fn suspend(app: &App, node: NodeId) -> Result<u32> {
+pub(crate) async fn suspend(app: &App, actor: &Actor, node: NodeId) -> Result<u32> {
+    let mut tx = app.db.system().await?;
+    // Or a call could wake a sandbox on it again, and lose its work when the node stops.
+    placement::lock(&mut tx).await?;
+    let close = sqlx::query("UPDATE nodes SET stopping = true WHERE id = $1");
+    close.bind(node).execute(&mut *tx).await?;
     let entry = Entry::new("node.suspend", node);
-    audit::record_alone(app, Chain::Operator, &Actor::Node(node), entry).await?;
+    audit::record(app, &mut tx, Chain::Operator, actor, entry).await?;
+    tx.commit().await?;
     lifecycle::suspend_node(app, node).await
 }
 

@@ -16,7 +16,7 @@ const GAUGES: [(&str, &str, Reading); 4] = [
     (
         "node_sandboxes",
         "Sandboxes that have a VM on the node",
-        |node| Some(node.schedule.vms),
+        |node| Some(node.schedule.sandboxes()),
     ),
     (
         "node_memory_bytes",

@@ -14,7 +14,9 @@ use std::net::SocketAddr;
 
 use bulkhead_protocol::{
     NodeId,
-    node::{Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE, STALE_VERSION},
+    node::{
+        Encryption, Heartbeat, Lease, NODE_LOST_AFTER, Platform, RUN_LEASE, Run, STALE_VERSION,
+    },
     software::Versions,
 };
 use serde::{Deserialize, Serialize};
@@ -57,6 +59,8 @@ pub struct Node {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Report {
     pub version: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
     pub address: SocketAddr,
     pub platform: Platform,
     #[serde(default)]
@@ -105,7 +109,8 @@ pub async fn named(app: &App, name: &str) -> Result<NodeId> {
     let query = sqlx::query_scalar("SELECT id FROM nodes WHERE name = $1 AND revoked_at IS NULL");
     let query = query.bind(name);
     let node = query.fetch_optional(&mut *app.db.lookup().await?).await?;
-    node.ok_or_else(|| Error::not_found("node"))
+    let detail = format!("there is no node named {name}; `bulkhead node ls` lists them");
+    node.ok_or_else(|| Error::new(Code::NotFound, detail))
 }
 
 /// Ages are the database's, so that servers need not agree on the time.
@@ -115,6 +120,8 @@ async fn select(connection: &mut PgConnection, id: Option<NodeId>) -> Result<Vec
                 coalesce(heartbeat_at > now() - $2 AND revoked_at IS NULL, false) AS ready,
                 coalesce(heartbeat_at < now() - $3, false) AS lost,
                 (SELECT name FROM tenants WHERE id = reserved_for) AS owner,
+                (SELECT count(*) FROM sandboxes
+                 WHERE drained_off = nodes.id AND displaced = 'moved' AND holds_memory) AS leaving,
                 EXISTS (SELECT FROM sandboxes WHERE node_id = nodes.id AND saved_on_node) AS keeps_saved
          FROM nodes WHERE $1::text IS NULL OR id = $1 ORDER BY name",
     );
@@ -134,6 +141,7 @@ pub(crate) async fn heartbeat(
     }
     let report = Report {
         version: beat.version,
+        run: beat.run.clone(),
         address: beat.address,
         platform: beat.platform.clone(),
         older_vmms: beat.older_vmms.clone(),
@@ -142,9 +150,11 @@ pub(crate) async fn heartbeat(
         templates: beat.templates.clone(),
         versions: beat.versions.clone(),
     };
+    admission::check_run(app, node, &report).await?;
     let mut tx = app.db.system().await?;
     let heard: Option<(bool, Option<Json<SocketAddr>>)> = sqlx::query_as(
         "UPDATE nodes SET heartbeat_at = now(), report = $2, refusal = NULL,
+             stopping = coalesce(stopping AND report->'run' = $2->'run', false),
              heard_since = coalesce(CASE WHEN heartbeat_at > now() - $3 THEN heard_since END, now())
          FROM (SELECT report->'address' AS address FROM nodes WHERE id = $1) earlier
          WHERE id = $1 AND revoked_at IS NULL RETURNING heard_since > now() - $4, earlier.address",

@@ -213,6 +213,8 @@ pub async fn list(
     .bind(time)
     .bind(id)
     .bind(i64::from(limit))
+    // Which index serves depends on the filters.
+    .persistent(false)
     .fetch_all(&mut *tx)
     .await?;
     Ok(Page::new(sandboxes, limit, |last: &Sandbox| {

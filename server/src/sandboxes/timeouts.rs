@@ -34,7 +34,8 @@ pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
     let due = sqlx::query_as(
         "UPDATE sandboxes SET timed_out_at = now() WHERE id = (
              SELECT id FROM sandboxes s
-             WHERE overdue(s, now()) IS NOT NULL AND NOT is_present(claimed_by) AND node_id <> ALL($1)
+             WHERE (holds_memory OR max_lifetime_s > 0 OR ends_at IS NOT NULL OR keep_aside_s IS NOT NULL)
+                 AND overdue(s, now()) IS NOT NULL AND NOT is_present(claimed_by) AND node_id <> ALL($1)
                  AND (timed_out_at IS NULL OR timed_out_at < now() - interval '30 s')
              ORDER BY active_at LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
          RETURNING tenant_id, id, node_id",

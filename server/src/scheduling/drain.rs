@@ -16,6 +16,7 @@ use super::placement::{self, Boot, Need};
 use crate::{
     Actor, App, Code, Error, Result, keys,
     lifecycle::Due,
+    node_client::NodeClient,
     nodes,
     sandboxes::{Cause, Claim, Operation, State, Target, restart_from_base},
     snapshots::{self, SnapshotKind},
@@ -28,7 +29,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(15);
 /// is the suspend that follows a quarantine.
 pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
     let due = sqlx::query_as(
-        "UPDATE sandboxes SET uprooted_at = now() WHERE id = (
+        "UPDATE sandboxes SET uprooted_at = now(), drained_off = node_id WHERE id = (
              SELECT s.id FROM nodes n JOIN sandboxes s ON s.node_id = n.id
              WHERE (draining OR reserved_for IS NOT NULL) AND (draining OR reserved_for <> s.tenant_id)
                  AND n.id <> ALL($1) AND heartbeat_at > now() - $2
@@ -94,8 +95,9 @@ async fn move_claimed(claim: &mut Claim) -> Result<()> {
         is_build: false,
     };
     let mut tx = app.db.tenant(sandbox.tenant_id).await?;
-    placement::place_one(&mut tx, need).await?;
+    let likely = placement::place_one(&mut tx, need).await?;
     tx.commit().await?;
+    NodeClient::of(&app, likely.node).await?.ping().await?;
     keys::for_node(&app, sandbox.tenant_id, sandbox.node_id).await?;
 
     snapshots::take(claim, SnapshotKind::Suspend.order()).await?;

@@ -122,8 +122,8 @@ macro_rules! candidates {
                  SELECT id, report->'platform'->'vmm' AS vmm, free_mib,
                         reserved_for IS NOT NULL AS is_reserved, coalesce(reserved_for, '') AS pool
                  FROM nodes
-                 WHERE NOT cordoned AND revoked_at IS NULL AND heartbeat_at > now() - $2 AND free_mib >= $3
-                     AND (report->>'version')::bigint >= $7
+                 WHERE NOT cordoned AND NOT stopping AND revoked_at IS NULL AND heartbeat_at > now() - $2
+                     AND free_mib >= $3 AND (report->>'version')::bigint >= $7
                      AND ($4::text IS NULL OR report->'templates' ? $4) AND ", $loads, ")
              (SELECT * FROM suitable WHERE pool = $1 ORDER BY free_mib DESC LIMIT $5)
              UNION (SELECT * FROM suitable WHERE pool = '' ORDER BY free_mib DESC LIMIT $5)
@@ -197,10 +197,12 @@ fn could_load(node: &Node, need: Need<'_>, image: &Platform) -> bool {
 }
 
 fn refusal(nodes: &[Node], need: Need<'_>, must_load: bool) -> Error {
-    let is_open = |node: &&Node| node.ready && !node.schedule.cordoned && serves(node, need.tenant);
+    let is_up = |node: &Node| node.ready && !node.schedule.stopping;
+    let is_open =
+        |node: &&Node| is_up(node) && !node.schedule.cordoned && serves(node, need.tenant);
     let open = nodes.iter().filter(is_open);
     let reports: Vec<_> = open.filter_map(|node| node.report.as_ref()).collect();
-    if reports.is_empty() && nodes.iter().any(|node| node.ready) {
+    if reports.is_empty() && nodes.iter().any(is_up) {
         let detail = "every node that is up is cordoned or reserved; try again later";
         return Error::new(Code::NoCapacity, detail);
     }
@@ -215,7 +217,9 @@ fn refusal(nodes: &[Node], need: Need<'_>, must_load: bool) -> Error {
     let templates: BTreeSet<_> = templates.map(String::as_str).collect();
     if need.template.is_some_and(|name| !templates.contains(name)) {
         let known = Vec::from_iter(templates).join(", ");
-        let detail = format!("there is no such `template`; use one of: {known}");
+        let detail = format!(
+            "there is no such `template`; use one whose build has succeeded, or one of: {known}"
+        );
         return Error::new(Code::UnknownTemplate, detail);
     }
     let which = match must_load {

@@ -75,6 +75,15 @@ pub async fn write(
     tx.commit().await?;
     claim.step("pending");
 
+    // Before the capture, since this can take long and a suspend leaves the VM frozen.
+    let parent = match base {
+        None if !contents.machine.is_empty() => {
+            upload_boot(&app, &claim.node().await?, &sandbox, keys.clone()).await?
+        }
+        base => base,
+    };
+    parts.extend(building_on(parent, contents.machine));
+
     // Such a snapshot's cost must follow what has changed, not the size of the VM.
     let is_routine = contents.kind == SnapshotKind::Rolling && claim.operation != Operation::Backup;
     let capture = Capture {
@@ -102,13 +111,6 @@ pub async fn write(
     claim.step("captured");
 
     let node = claim.node().await?;
-    if !contents.machine.is_empty() {
-        let parent = match base {
-            Some(base) => Some(base),
-            None => upload_boot(&app, &node, &sandbox, keys.clone()).await?,
-        };
-        parts.extend(building_on(parent, contents.machine));
-    }
     let last = parts.last().map(|last| last.part.of(id));
     let uploaded = node
         .upload(

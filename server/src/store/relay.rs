@@ -69,10 +69,11 @@ pub(crate) async fn size(app: &App, node: NodeId, name: &Name) -> Result<Option<
 pub(crate) async fn write(app: &App, node: NodeId, name: &Name, body: Body) -> Result<()> {
     let relay = &app.store.relay;
     let _turn = relay.turn().await?;
+    access::check_write(app, node, name).await?;
     let sealed = timeout(BODY_TIMEOUT, to_bytes(body, name.max_bytes as usize)).await;
     let sealed = sealed.ok().and_then(Result::ok);
     let sealed = sealed.ok_or_else(|| Error::invalid("the object is too large, or broke off"))?;
-    // Only now, so that a node cannot keep its access by sending slowly.
+    // Again, so that a node cannot keep its access by sending slowly.
     let allowed = access::check_write(app, node, name).await?;
     let store = reachable(app).await?;
     if allowed == Write::IfAbsent && (store.size(&name.path).await.map_err(Error::store)?).is_some()

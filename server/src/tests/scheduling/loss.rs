@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::Site;
 use crate::{
-    Actor, Code, keys, nodes,
+    Actor, Code, keys,
     sandboxes::{Displaced, Sandbox, State},
     scheduling::loss,
 };
@@ -18,12 +18,7 @@ impl Site {
     async fn heartbeat(&self, node: NodeId, running: &[&Sandbox]) -> Lease {
         let mut beat = self.report("a", 9);
         beat["vms"] = running.iter().map(|it| json!(it.expected_vm())).collect();
-        for list in ["snapshots", "containers", "saved"] {
-            beat[list] = json!([]);
-        }
-        let beat = serde_json::from_value(beat).unwrap();
-        let answer = nodes::heartbeat(self.app(), node, self.address, beat);
-        answer.await.unwrap()
+        self.hear(node, beat).await.unwrap()
     }
 
     async fn is_given_up(&self, node: NodeId) -> bool {

@@ -4,12 +4,13 @@
 mod benchmark;
 mod loss;
 mod placement;
+mod runs;
 
 use std::net::SocketAddr;
 
 use bulkhead_protocol::{
     NodeId, SandboxId, TenantId,
-    node::{Platform, VmmKind},
+    node::{Lease, Platform, VmmKind},
 };
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, PgConnection};
@@ -17,7 +18,7 @@ use tokio::net::TcpListener;
 
 use super::Server;
 use crate::{
-    App, Result,
+    App, Result, nodes,
     sandboxes::Sandbox,
     scheduling::placement::{Need, place},
     tenants,
@@ -126,6 +127,17 @@ impl Site {
         self.server.sql(&update).await;
     }
 
+    /// `report` stands for a node that has nothing else to tell.
+    async fn hear(&self, node: NodeId, mut report: Value) -> Result<Lease> {
+        for list in ["vms", "snapshots", "containers", "saved"] {
+            if report[list].is_null() {
+                report[list] = json!([]);
+            }
+        }
+        let beat = serde_json::from_value(report).unwrap();
+        nodes::heartbeat(self.app(), node, self.address, beat).await
+    }
+
     async fn sandbox_on(&self, node: NodeId) -> Sandbox {
         let mut tx = self.app().db.tenant(self.tenant).await.unwrap();
         let sandbox = insert(&mut tx, node).await.unwrap();
@@ -152,9 +164,15 @@ impl Site {
             SELECT FROM nodes WHERE (vms, used_mib) <> (
                 SELECT count(*), coalesce(sum(memory_mib), 0) FROM sandboxes WHERE node_id = nodes.id AND holds_memory)
             UNION ALL
-            SELECT FROM current_usage u LEFT JOIN tenant_loads l USING (tenant_id)
-            WHERE (u.sandboxes, u.vcpus, u.memory_mib, u.disk_mib)
-                <> (coalesce(l.vms, 0), coalesce(l.vcpus, 0), coalesce(l.memory_mib, 0), coalesce(l.disk_mib, 0))";
+            SELECT FROM current_usage u WHERE (sandboxes, vcpus, memory_mib, disk_mib) <> (
+                SELECT count(*) FILTER (WHERE holds_memory), coalesce(sum(vcpus) FILTER (WHERE holds_memory), 0),
+                       coalesce(sum(memory_mib) FILTER (WHERE holds_memory), 0), coalesce(sum(disk_mib), 0)
+                FROM sandboxes WHERE tenant_id = u.tenant_id)
+            UNION ALL
+            SELECT FROM sandbox_counts FULL JOIN (
+                SELECT tenant_id, app_id, node_id, template, state, software, count(*) AS real
+                FROM sandboxes GROUP BY 1, 2, 3, 4, 5, 6) s USING (tenant_id, app_id, node_id, template, state, software)
+            WHERE count IS DISTINCT FROM real";
         assert_eq!(self.count(wrong).await, 0);
     }
 }
