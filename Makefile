@@ -24,8 +24,8 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET_DIR)/release/bulkhead
 AS_ROOT := $(CURDIR)/packaging/as-root.sh
 
-.PHONY: run install bundle deb test test-long test-crashes test-cluster test-previous test-lab test-e2b test-bundle bench bench-lab lint release debug
-.PHONY: toolchain test-packages test-peers test-images
+.PHONY: run install bundle deb test test-long test-crashes test-cluster test-previous test-lab test-e2b test-bundle soak bench bench-lab
+.PHONY: lint release debug toolchain test-packages test-peers test-images
 
 run: release
 	@packaging/install-packages.sh $(RUN_PACKAGES)
@@ -77,7 +77,13 @@ test-e2b: test-images
 test-bundle: debug
 	tests/bundle/run.sh "$(or $(BINARY),$(TARGET_DIR)/debug/bulkhead)"
 
+soak: test-packages release
+	@tests/install-python.sh tests/product/soak/requirements.txt "$(abspath $(TARGET_DIR))/schemathesis"
+	"$(AS_ROOT)" "$(RELEASE)" prepare >/dev/null
+	tests/run.sh soak $(FILTER)
+
 bench: test-packages release
+	@packaging/install-packages.sh restic squid-openssl
 	"$(AS_ROOT)" "$(RELEASE)" prepare >/dev/null
 	tests/run.sh bench $(FILTER)
 

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs tests or benchmarks that `make` has prepared. cargo runs as the caller, and what it built as root.
 #
-# usage: run.sh short|long|firecracker|firecracker-short|bench|bench-firecracker|prepare-lab [FILTER...]
+# usage: run.sh short|long|firecracker|firecracker-short|soak|bench|bench-firecracker|prepare-lab [FILTER...]
 
 set -euo pipefail
 
@@ -12,7 +12,7 @@ target=$(realpath "${CARGO_TARGET_DIR:-target}")
 as_root=$PWD/packaging/as-root.sh
 runner="'$as_root'"
 profile=debug
-[[ $mode != bench* ]] || profile=release
+[[ $mode != bench* && $mode != soak ]] || profile=release
 export BULKHEAD_TEST_BINARY=$target/$profile/bulkhead
 
 run() {
@@ -51,13 +51,17 @@ case $mode in
 short)
     if (($# == 0)); then
         echo "\`make test-long\` runs the ${#long[@]} tests in tests/long.txt."
-        echo "\`make test-cluster\`, \`make test-previous\` and \`make bench\` run the others that are filtered out."
-        set -- "${long[@]/#/--skip=}" --skip=cluster::faults:: --skip=previous:: --skip=benchmark::
+        echo "\`make test-cluster\`, \`make test-previous\`, \`make soak\` and \`make bench\` run the others that are filtered out."
+        set -- "${long[@]/#/--skip=}" --skip=cluster::faults:: --skip=previous:: --skip=soak:: --skip=benchmark::
     fi
     run test --workspace --no-fail-fast -- "$@"
     ;;
 long)
     run test --workspace --test product -- --exact "${long[@]}"
+    ;;
+soak)
+    ! has_kvm || use_firecracker
+    RUST_TEST_THREADS=1 run test --workspace --test product -- --nocapture "${@:-soak::}"
     ;;
 prepare-lab)
     has_kvm || ! has_firecracker || "$as_root" tests/lab/prepare.sh >/dev/null
@@ -76,7 +80,8 @@ firecracker)
     use_firecracker
     # These need the checkout, its tools or rsyslog, which the lab VM does not have.
     run test --workspace --test product -- --skip browser:: --skip bundle:: --skip sign_in:: --skip rsyslog \
-        --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: --skip cluster:: --skip previous:: "$@"
+        --skip connectors::gitea:: --skip images:: --skip mcp:: --skip sdk:: --skip cluster:: --skip previous:: \
+        --skip soak:: "$@"
     ;;
 bench | bench-firecracker)
     # Its nodes are simulated, so it needs no VM.
@@ -86,6 +91,10 @@ bench | bench-firecracker)
     fi
     if [[ $mode == bench-firecracker ]] || has_kvm; then
         use_firecracker
+    fi
+    # The lab VM has neither Squid nor the time for a long history, and those figures involve no VM.
+    if [[ $mode == bench-firecracker && $# == 0 ]]; then
+        set -- memory starts calls snapshots
     fi
     run bench --package bulkhead-tests --bench bench -- "$@"
     ;;

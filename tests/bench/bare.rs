@@ -1,159 +1,192 @@
-//! The baseline: the VMM alone, restoring a template's boot snapshot from the same files.
+//! The baseline: the VMM alone, restoring a snapshot from the files that the appliance uses.
 //!
-//! It has no jail, cgroup or namespace of its own, and its taps and disk are made before the clock
-//! starts. The guest is not woken.
+//! It has no jail or cgroup, and its taps and disk are made before the clock starts. The guest is
+//! not woken.
 
 use std::{
     fs::{self, File},
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    process::Stdio,
-    time::{Duration, Instant},
+    process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use bulkhead_protocol::{
     Slot,
-    guest::{CONTROL, Channel, CommandSpec, EGRESS, Frame, Link, PORT, Reply, Request},
+    guest::{CONTROL, Channel, EGRESS, Link, PORT, Request},
 };
-use bulkhead_tests::{Finished, Process, vmm};
+use bulkhead_tests::{Appliance, Namespace, Process, vmm};
 use futures::{FutureExt, future::select_ok};
-use serde_json::json;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use serde_json::{Value, json};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, UnixStream},
-    process::Command,
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpSocket, TcpStream, UnixStream},
     time::sleep,
 };
 
+/// A snapshot's directory in the tenant's container.
 #[derive(Debug)]
-pub struct Bare {
-    snapshot: PathBuf,
-    dir: PathBuf,
-    command_line: Vec<String>,
+pub struct Files(pub PathBuf);
+
+impl Files {
+    /// `id` is a snapshot's, as the API gives it.
+    pub fn of(appliance: &Appliance, id: &Value) -> Self {
+        let mut all = appliance.in_containers("snapshots").into_iter();
+        Self(all.find(|dir| dir.ends_with(id.as_str().unwrap())).unwrap())
+    }
+
+    /// Those from which the only VM was restored.
+    pub fn behind(appliance: &Appliance) -> Self {
+        let is_linked =
+            |dir: &PathBuf| dir.join("memory").metadata().is_ok_and(|it| it.nlink() > 1);
+        Self(
+            appliance
+                .in_containers("snapshots")
+                .into_iter()
+                .find(is_linked)
+                .unwrap(),
+        )
+    }
+
+    /// Takes its memory image out of the page cache, as it is when it has just been made.
+    pub fn evict(&self) {
+        let memory = File::open(self.0.join("memory")).unwrap();
+        posix_fadvise(memory, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
+    }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Timing {
-    pub first_answer: Duration,
-    pub first_result: Duration,
+/// The VMM's command line.
+#[derive(Debug)]
+pub struct Bare(Vec<String>);
+
+/// Dropping it ends its VMM and removes its files.
+#[derive(Debug)]
+pub struct BareVm {
+    command: Command,
+    process: Option<Child>,
+    namespace: Namespace,
+    dir: PathBuf,
 }
 
 impl Bare {
-    /// `example` is a VMM that the appliance has restored from `snapshot`.
-    pub async fn like(example: &Process, snapshot: PathBuf) -> Self {
-        let command_line = if vmm() == "firecracker" {
-            ["firecracker", "--api-sock", "control.sock"]
-                .map(String::from)
-                .into()
-        } else {
-            let text = fs::read_to_string(format!("/proc/{}/cmdline", example.pid)).unwrap();
-            text.split_terminator('\0').map(String::from).collect()
+    /// `example` is a VMM that the appliance has restored.
+    pub fn like(example: &Process) -> Self {
+        let words = match &*vmm() {
+            "firecracker" => "firecracker\0--api-sock\0control.sock".into(),
+            _ => fs::read_to_string(format!("/proc/{}/cmdline", example.pid)).unwrap(),
         };
-        for link in [CONTROL, EGRESS] {
-            make_tap(link).await;
-        }
-        let dir = snapshot.ancestors().nth(2).unwrap().join("bare");
-        Self {
-            snapshot,
-            dir,
-            command_line,
-        }
+        Self(words.split_terminator('\0').map(String::from).collect())
     }
 
-    pub async fn restore_and_run(&self, line: &str) -> Timing {
-        self.lay_out_files().await;
-        let mut vmm = Command::new(&self.command_line[0]);
-        let state = File::open(self.dir.join("state")).unwrap();
-        vmm.args(&self.command_line[1..])
-            .current_dir(&self.dir)
-            .stdin(state)
+    pub fn prepare(&self, Files(snapshot): &Files) -> BareVm {
+        let dir = snapshot.ancestors().nth(2).unwrap();
+        let dir = dir.join(format!("bare-{}", fastrand::u32(..)));
+        lay_out_files(snapshot, &dir);
+        let namespace = Namespace::empty();
+        [CONTROL, EGRESS]
+            .iter()
+            .for_each(|link| make_tap(&namespace, link));
+        let mut command = Command::new(&self.0[0]);
+        command
+            .args(&self.0[1..])
+            .current_dir(&dir)
             .stdout(Stdio::null());
-
-        let started = Instant::now();
-        let mut vmm = vmm.kill_on_drop(true).spawn().unwrap();
-        self.load().await;
-        Channel::open(connect().await, Request::Ping)
-            .await
-            .unwrap()
-            .done()
-            .await
-            .unwrap();
-        let first_answer = started.elapsed();
-        let start = Request::Start {
-            spec: CommandSpec::shell(line),
-            attach: true,
-        };
-        let mut command = Channel::open(connect().await, start).await.unwrap();
-        while !matches!(
-            command.frame().await.unwrap(),
-            Frame::Message(Reply::Exited(_))
-        ) {}
-        let first_result = started.elapsed();
-
-        drop(command);
-        vmm.kill().await.unwrap();
-        fs::remove_dir_all(&self.dir).unwrap();
-        Timing {
-            first_answer,
-            first_result,
+        command.stdin(File::open(dir.join("state")).unwrap());
+        BareVm {
+            command,
+            process: None,
+            namespace,
+            dir,
         }
-    }
-
-    async fn lay_out_files(&self) {
-        fs::create_dir(&self.dir).unwrap();
-        for shared in ["state", "memory"] {
-            fs::hard_link(self.snapshot.join(shared), self.dir.join(shared)).unwrap();
-        }
-        let mut clone = Command::new("cp");
-        clone
-            .arg("--reflink=always")
-            .arg(self.snapshot.join("disk"))
-            .arg(&self.dir);
-        Finished::of(&mut clone).await.success();
-        for slot in Slot::all() {
-            File::create(self.dir.join(format!("volume{}", slot.index())))
-                .unwrap()
-                .set_len(1 << 20)
-                .unwrap();
-        }
-    }
-
-    /// Returns once the VMM has opened its taps.
-    async fn load(&self) {
-        let dir = File::open(&self.dir).unwrap();
-        let socket = Path::new("/proc/self/fd")
-            .join(std::os::fd::AsRawFd::as_raw_fd(&dir).to_string())
-            .join("control.sock");
-        let mut control = loop {
-            match UnixStream::connect(&socket).await {
-                Ok(stream) => break stream,
-                Err(_) => sleep(Duration::from_millis(1)).await,
-            }
-        };
-        let mut greeting = "{\"QMP\"";
-        if vmm() == "firecracker" {
-            let memory = json!({ "backend_type": "File", "backend_path": "memory" });
-            let body =
-                json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true })
-                    .to_string();
-            let request = format!(
-                "PUT /snapshot/load HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
-                body.len()
-            );
-            control.write_all(request.as_bytes()).await.unwrap();
-            greeting = "HTTP/1.1 204";
-        }
-        let mut reply = vec![0; greeting.len()];
-        control.read_exact(&mut reply).await.unwrap();
-        assert_eq!(String::from_utf8_lossy(&reply), greeting);
     }
 }
 
-/// Several attempts, so that a dropped first packet does not cost the baseline a second.
-async fn connect() -> TcpStream {
+impl BareVm {
+    /// Returns at the guest's first answer.
+    pub async fn restore(&mut self) {
+        self.process = Some(self.namespace.within(|| self.command.spawn().unwrap()));
+        if vmm() == "firecracker" {
+            let memory = json!({ "backend_type": "File", "backend_path": "memory" });
+            let load =
+                json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true });
+            self.call("PUT /snapshot/load", load).await;
+        } else {
+            // QEMU greets once it has opened its taps.
+            let greeting = self.control().await.lines().next_line().await;
+            assert!(greeting.unwrap().unwrap().contains("QMP"));
+        }
+        let ping = Channel::open(connect(&self.namespace).await, Request::Ping).await;
+        ping.unwrap().done().await.unwrap();
+    }
+
+    /// Firecracker's, into the container. The guest is frozen throughout.
+    pub async fn take_full_snapshot(&self) {
+        self.call("PATCH /vm", json!({ "state": "Paused" })).await;
+        let full = json!({ "snapshot_type": "Full", "snapshot_path": "new-state", "mem_file_path": "new-memory" });
+        self.call("PUT /snapshot/create", full).await;
+    }
+
+    async fn call(&self, call: &str, body: Value) {
+        let (mut control, body) = (self.control().await, body.to_string());
+        let request = format!(
+            "{call} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        control.write_all(request.as_bytes()).await.unwrap();
+        let status = control.lines().next_line().await.unwrap().unwrap();
+        assert!(status.starts_with("HTTP/1.1 204"), "{call}: {status}");
+    }
+
+    async fn control(&self) -> BufReader<UnixStream> {
+        // The directory's own path is too long for a socket's.
+        let dir = File::open(&self.dir).unwrap();
+        let socket = format!("/proc/self/fd/{}/control.sock", dir.as_raw_fd());
+        loop {
+            match UnixStream::connect(&socket).await {
+                Ok(stream) => return BufReader::new(stream),
+                Err(_) => sleep(Duration::from_millis(1)).await,
+            }
+        }
+    }
+}
+
+impl Drop for BareVm {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            process.kill().and_then(|()| process.wait()).unwrap();
+        }
+        fs::remove_dir_all(&self.dir).unwrap();
+    }
+}
+
+fn lay_out_files(snapshot: &Path, dir: &Path) {
+    fs::create_dir(dir).unwrap();
+    for shared in ["state", "memory"] {
+        fs::hard_link(snapshot.join(shared), dir.join(shared)).unwrap();
+    }
+    let mut clone = Command::new("cp");
+    clone
+        .arg("--reflink=always")
+        .arg(snapshot.join("disk"))
+        .arg(dir);
+    assert!(clone.status().unwrap().success());
+    for slot in Slot::all() {
+        let drive = File::create(dir.join(format!("volume{}", slot.index())));
+        drive.unwrap().set_len(1 << 20).unwrap();
+    }
+}
+
+/// To the guest daemon. It makes several attempts, so that a dropped first packet does not cost
+/// the baseline a second.
+pub async fn connect(namespace: &Namespace) -> TcpStream {
     let attempts = [0, 20, 50, 100, 200, 500].map(|delay| {
         async move {
-            sleep(Duration::from_millis(delay)).await;
-            TcpStream::connect((CONTROL.guest_address, PORT)).await
+            if delay > 0 {
+                sleep(Duration::from_millis(delay)).await;
+            }
+            let socket = namespace.within(TcpSocket::new_v4)?;
+            socket.connect((CONTROL.guest_address, PORT).into()).await
         }
         .boxed()
     });
@@ -163,30 +196,19 @@ async fn connect() -> TcpStream {
     stream
 }
 
-/// In the benchmark's own namespace.
-async fn make_tap(link: Link) {
+fn make_tap(namespace: &Namespace, link: &Link) {
     let mac = |bytes: [u8; 6]| bytes.map(|byte| format!("{byte:02x}")).join(":");
-    let Link {
-        tap,
-        host_address,
-        guest_address,
-        ..
-    } = link;
+    let (tap, host, guest) = (link.tap, link.host_address, link.guest_address);
     for arguments in [
         format!("tuntap add {tap} mode tap"),
         format!("link set {tap} addrgenmode none"),
         format!("link set {tap} address {} up", mac(link.host_mac)),
+        format!("address add {host}/{} dev {tap}", Link::PREFIX_LENGTH),
         format!(
-            "address add {host_address}/{} dev {tap}",
-            Link::PREFIX_LENGTH
-        ),
-        format!(
-            "neighbour add {guest_address} lladdr {} dev {tap} nud permanent",
+            "neighbour add {guest} lladdr {} dev {tap} nud permanent",
             mac(link.guest_mac)
         ),
     ] {
-        Finished::of(Command::new("ip").args(arguments.split(' ')))
-            .await
-            .success();
+        namespace.ip(&arguments);
     }
 }

@@ -1,6 +1,10 @@
 //! Prints figures as they come, and remembers whether every target held.
 
-use std::{fs, process::ExitCode};
+use std::{
+    fs,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use bulkhead_tests::{Appliance, vmm};
 
@@ -20,7 +24,7 @@ impl Report {
             std::thread::available_parallelism().unwrap()
         );
         println!("Encryption: {}", node["encryption"]);
-        if vmm() == "qemu" || fs::read_to_string("/proc/cpuinfo").unwrap().contains("TCG") {
+        if vmm() == "qemu" || is_in_lab() {
             println!("These figures are taken under emulation: compare them with each other only.");
         }
         Self::default()
@@ -34,10 +38,45 @@ impl Report {
         println!("  {name:<62}{value:>9.2} {unit}");
     }
 
+    pub fn time(&self, name: &str, time: Duration) {
+        self.figure(name, time.as_secs_f64() * 1000.0, "ms");
+    }
+
     pub fn target(&mut self, name: &str, value: f64, unit: &str, at_most: f64) {
-        let verdict = if value <= at_most { "met" } else { "MISSED" };
-        self.missed += u32::from(value > at_most);
-        println!("  {name:<62}{value:>9.2} {unit:<4} at most {at_most}: {verdict}");
+        self.judge(
+            name,
+            value,
+            unit,
+            &format!("at most {at_most}"),
+            value <= at_most,
+        );
+    }
+
+    pub fn floor(&mut self, name: &str, ratio: f64, at_least: f64) {
+        self.judge(
+            name,
+            ratio,
+            "×",
+            &format!("at least {at_least}"),
+            ratio >= at_least,
+        );
+    }
+
+    /// A time, and its target as a multiple of the baseline.
+    pub fn against(&mut self, name: &str, time: Duration, baseline: Duration, at_most: f64) {
+        self.time(name, time);
+        self.target(
+            "  against the baseline",
+            time.div_duration_f64(baseline),
+            "×",
+            at_most,
+        );
+    }
+
+    fn judge(&mut self, name: &str, value: f64, unit: &str, target: &str, is_met: bool) {
+        let verdict = if is_met { "met" } else { "MISSED" };
+        self.missed += u32::from(!is_met);
+        println!("  {name:<62}{value:>9.2} {unit:<4} {target}: {verdict}");
     }
 
     pub fn finish(self) -> ExitCode {
@@ -49,8 +88,31 @@ impl Report {
     }
 }
 
-pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+/// There everything takes several times as long, so the benchmarks do fewer rounds.
+pub fn is_in_lab() -> bool {
+    fs::read_to_string("/proc/cpuinfo").unwrap().contains("TCG")
+}
+
+pub fn rounds(usual: usize) -> usize {
+    if is_in_lab() {
+        (usual / 5).max(3)
+    } else {
+        usual
+    }
+}
+
+pub async fn timed<T>(work: impl Future<Output = T>) -> (Duration, T) {
+    let started = Instant::now();
+    let result = work.await;
+    (started.elapsed(), result)
+}
+
+pub fn median<T: PartialOrd>(values: impl IntoIterator<Item = T>) -> T {
+    percentile(values, 50)
+}
+
+pub fn percentile<T: PartialOrd>(values: impl IntoIterator<Item = T>, percent: usize) -> T {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(|a, b| a.partial_cmp(b).unwrap());
+    values.swap_remove((values.len() * percent).div_ceil(100) - 1)
 }

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use bulkhead_tests::{App, Appliance, vmm};
+use bulkhead_tests::{App, Appliance, Finished, scratch_dir, vmm};
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::{process::Command, time::sleep};
 
-use crate::report::{Report, median};
+use crate::{
+    bare::{Bare, Files},
+    lone_sandbox,
+    report::{Report, is_in_lab, median, timed},
+};
 
 const ROUNDS: usize = 3;
 const WRITTEN_MIB: u32 = 32;
@@ -21,9 +25,92 @@ struct Cost {
 }
 
 pub async fn measure(appliance: &Appliance, report: &mut Report) {
-    appliance
-        .admin(&["tenant", "set", "default", "--warm-pool", "0"])
-        .await;
+    if vmm() == "firecracker" {
+        against_a_full_snapshot(appliance, report).await;
+    }
+    // The lab VM has no restic, and the store is the same on both VMMs.
+    if !is_in_lab() {
+        against_restic(appliance, report).await;
+    }
+    by_size(appliance, report).await;
+}
+
+async fn against_a_full_snapshot(appliance: &Appliance, report: &mut Report) {
+    let (sandbox, vmm) = lone_sandbox(appliance, json!({})).await;
+    let mut snapshot = sandbox.snapshot().await;
+    let mut frozen_ms = Vec::new();
+    for _ in 0..ROUNDS {
+        sandbox
+            .run("head -c 16M /dev/urandom >/dev/shm/random")
+            .await;
+        snapshot = sandbox.snapshot().await;
+        frozen_ms.push(cost(&snapshot).frozen_ms);
+    }
+    let mut bare = Bare::like(&vmm).prepare(&Files::of(appliance, &snapshot["id"]));
+    bare.restore().await;
+    let (full, ()) = timed(bare.take_full_snapshot()).await;
+    drop(bare);
+    sandbox.delete().await;
+
+    report.heading("Time frozen for a snapshot, with 16 of 512 MiB changed");
+    report.time("a bare full snapshot", full);
+    let frozen = Duration::from_secs_f64(median(frozen_ms) / 1000.0);
+    report.against(
+        &format!("Bulkhead (median of {ROUNDS})"),
+        frozen,
+        full,
+        0.15,
+    );
+}
+
+async fn against_restic(appliance: &Appliance, report: &mut Report) {
+    let (sandbox, _) = lone_sandbox(appliance, json!({})).await;
+    let repository = scratch_dir();
+    let restic = || {
+        let mut restic = Command::new("restic");
+        restic.arg("--no-cache").arg("--repo").arg(&repository);
+        restic.env("RESTIC_PASSWORD", "bench");
+        restic
+    };
+    let repository_mib = async || {
+        let size = Finished::of(Command::new("du").arg("-sb").arg(&repository))
+            .await
+            .success();
+        size.split('\t').next().unwrap().parse::<f64>().unwrap() / f64::from(1 << 20)
+    };
+    let back_up = async |snapshot: &Value| {
+        let mut backup = restic();
+        backup
+            .args(["backup", "."])
+            .current_dir(Files::of(appliance, &snapshot["id"]).0);
+        let before = repository_mib().await;
+        let (time, finished) = timed(Finished::of(&mut backup)).await;
+        finished.success();
+        (time, repository_mib().await - before)
+    };
+    Finished::of(restic().arg("init")).await.success();
+    back_up(&sandbox.snapshot().await).await;
+    (sandbox.run(&format!("head -c {WRITTEN_MIB}M /dev/urandom >random"))).await;
+    let (ours, second) = timed(sandbox.snapshot()).await;
+    let (theirs, their_mib) = back_up(&second).await;
+    sandbox.delete().await;
+
+    report.heading(&format!(
+        "A second snapshot, after writing {WRITTEN_MIB} MiB"
+    ));
+    report.time("`restic backup` of its files", theirs);
+    report.time("Bulkhead, with the capture", ours);
+    report.floor("  faster", theirs.div_duration_f64(ours), 5.0);
+    report.figure("stored by restic", their_mib, "MiB");
+    report.target(
+        "stored by Bulkhead, against that",
+        cost(&second).stored_mib / their_mib,
+        "×",
+        1.0,
+    );
+}
+
+async fn by_size(appliance: &Appliance, report: &mut Report) {
     let app = appliance.app();
 
     let (idle, small) = costs(&app, 1).await;
@@ -69,7 +156,7 @@ async fn costs(app: &App, scale: u32) -> (Cost, Cost) {
     let sandbox = app.create_with(size).await;
     sandbox.run("true").await;
     sandbox.snapshot().await;
-    sleep(IDLE).await;
+    sleep(if scale == 1 { IDLE } else { Duration::ZERO }).await;
     let idle = cost(&sandbox.snapshot().await);
 
     let mut busy = Vec::new();

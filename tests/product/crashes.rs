@@ -80,7 +80,7 @@ fn quiet() -> Value {
 
 /// What must be as it was once everything has been deleted.
 #[derive(Debug, PartialEq, Eq)]
-struct Holdings {
+pub struct Holdings {
     /// Processes other than PostgreSQL's, mounts, loop devices, namespaces and cgroups.
     counts: [usize; 5],
     jails: usize,
@@ -89,6 +89,25 @@ struct Holdings {
 }
 
 impl Holdings {
+    pub async fn at_rest(appliance: &Appliance) -> Self {
+        let mut last = None;
+        eventually("the appliance to come to rest", async || {
+            tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+            last.replace(Self::of(appliance))
+                .filter(|before| Some(before) == last.as_ref())
+        })
+        .await
+    }
+
+    pub async fn wait_for_return(&self, appliance: &Appliance) {
+        until("everything to be freed", async || {
+            let now = Self::of(appliance);
+            println!("waiting for {self:?}, at {now:?}");
+            now == *self
+        })
+        .await;
+    }
+
     fn of(appliance: &Appliance) -> Self {
         let Footprint {
             processes,
@@ -217,14 +236,14 @@ async fn check(appliance: &Appliance, app: &App, operation: Operation, step: &st
 }
 
 /// Repeats a call for as long as the appliance says that it is recovering.
-async fn settled(mut call: impl AsyncFnMut() -> Reply) -> Reply {
+pub async fn settled(mut call: impl AsyncFnMut() -> Reply) -> Reply {
     eventually("the appliance to recover", async || {
         Some(call().await).filter(|reply| reply.status < 500)
     })
     .await
 }
 
-async fn create(app: &App) -> Sandbox {
+pub async fn create(app: &App) -> Sandbox {
     app.sandbox(
         &settled(async || app.post("/v1/sandboxes", quiet()).await)
             .await
@@ -232,7 +251,7 @@ async fn create(app: &App) -> Sandbox {
     )
 }
 
-async fn delete_all_but(app: &App, keep: &Sandbox) {
+pub async fn delete_all_but(app: &App, keep: &Sandbox) {
     for kind in ["/v1/sandboxes", "/v1/snapshots"] {
         for item in app
             .list(kind)
@@ -249,21 +268,13 @@ async fn delete_all_but(app: &App, keep: &Sandbox) {
 
 async fn run(victims: &[Victim]) {
     let appliance = Appliance::start().await;
-    appliance
-        .admin(&["tenant", "set", "default", "--warm-pool", "0"])
-        .await;
+    appliance.set_warm_pool(0).await;
     let app = appliance.app();
     // A bystander, which also keeps the template in the store.
     let bystander = create(&app).await;
     set_version(&bystander, "0").await;
     bystander.suspend().await;
-    let mut last = None;
-    let baseline = eventually("the appliance to come to rest", async || {
-        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
-        last.replace(Holdings::of(&appliance))
-            .filter(|before| Some(before) == last.as_ref())
-    })
-    .await;
+    let baseline = Holdings::at_rest(&appliance).await;
 
     let has_daemon = appliance
         .footprint()
@@ -294,12 +305,7 @@ async fn run(victims: &[Victim]) {
         }
         // This reopens a container that the last case has left closed.
         create(&app).await.delete().await;
-        until("everything to be freed", async || {
-            let now = Holdings::of(&appliance);
-            println!("waiting for {baseline:?}, at {now:?}");
-            now == baseline
-        })
-        .await;
+        baseline.wait_for_return(&appliance).await;
     }
     assert_eq!(version(&bystander).await, "00");
     appliance.stop().await;

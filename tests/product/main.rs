@@ -36,6 +36,7 @@ mod recovery;
 mod rekey;
 mod sign_in;
 mod snapshots;
+mod soak;
 mod storage;
 mod support;
 mod templates;

@@ -23,9 +23,7 @@ use crate::{
 /// One without a warm pool, so that every VMM belongs to a sandbox.
 async fn appliance() -> Appliance {
     let appliance = Appliance::start().await;
-    appliance
-        .admin(&["tenant", "set", "default", "--warm-pool", "0"])
-        .await;
+    appliance.set_warm_pool(0).await;
     appliance
 }
 

@@ -53,6 +53,16 @@ impl Process {
         self.name.starts_with("qemu-storage")
     }
 
+    /// A field of its status that is a size, such as `VmRSS`.
+    pub fn mib(&self, field: &str) -> f64 {
+        let size = self.status(field).unwrap();
+        size.trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+    }
+
+    pub fn descriptors(&self) -> usize {
+        entries(format!("/proc/{}/fd", self.pid)).count()
+    }
+
     /// Does nothing if the process has gone.
     pub fn signal(&self, signal: Signal) {
         let _ = kill(Pid::from_raw(self.pid), signal);

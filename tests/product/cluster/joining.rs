@@ -31,8 +31,7 @@ async fn refused(token: &str, cause: &str) {
 #[tokio::test]
 async fn a_site_gains_a_worker_and_a_bucket_and_a_sandbox_follows() {
     let (site, s3) = tokio::join!(Appliance::start(), S3::start());
-    site.admin(&["tenant", "set", "default", "--warm-pool", "0"])
-        .await;
+    site.set_warm_pool(0).await;
     let (app, worker) = (site.app(), Appliance::stopped("data"));
     volumes::volume(&app).await;
     let sandbox = volumes::with_volume(&app).await;

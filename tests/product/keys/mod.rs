@@ -23,9 +23,9 @@ const SECRET: &str = "an-env-value-that-only-the-key-opens";
 
 pub struct Tenant<'a> {
     appliance: &'a Appliance,
-    name: String,
+    pub name: String,
     id: String,
-    app: App,
+    pub app: App,
 }
 
 impl<'a> Tenant<'a> {

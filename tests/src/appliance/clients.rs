@@ -38,6 +38,12 @@ impl Appliance {
         Finished::of(&mut psql).await.success();
     }
 
+    /// Sets the warm pool of the tenant `default`, which takes effect at its next create.
+    pub async fn set_warm_pool(&self, size: usize) {
+        let size = size.to_string();
+        (self.admin(&["tenant", "set", "default", "--warm-pool", &size])).await;
+    }
+
     /// The app whose key is in `client.env`.
     pub fn app(&self) -> App {
         self.app_with_key(self.client_env()["BULKHEAD_API_KEY"].clone())

@@ -104,7 +104,7 @@ impl Cluster {
         let servers = ["first", "second"].map(|name| Member::new(name, &switch));
         let (database, s3) = tokio::join!(
             Database::start(switch.plug_in()),
-            S3::start_in(storage.namespace(), storage.address.into())
+            S3::start_in(storage.path(), storage.address.into())
         );
         let addresses = servers.each_ref().map(|server| server.machine.address);
 

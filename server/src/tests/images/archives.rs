@@ -105,6 +105,25 @@ async fn every_layout_gives_the_same_image() {
 }
 
 #[tokio::test]
+async fn a_damaged_archive_is_refused_or_gives_the_same_layers() {
+    let ours = Sample::new("amd64");
+    let oci = layout(index(&[("", &ours.manifest)]), ours.blobs());
+    let mut rng = fastrand::Rng::with_seed(1);
+    for files in [saved(&[&ours]), oci].iter().cycle().take(200) {
+        let mut files = files.clone();
+        let (name, content) = rng.choice(&mut files).unwrap();
+        match rng.u8(..4) {
+            0 => drop(name.remove(rng.usize(..name.len()))),
+            _ => *rng.choice(content).unwrap() = rng.u8(b' '..=b'~'),
+        }
+        match async { unpack(&open(tar(&files)).await?).await }.await {
+            Ok(tars) => assert!(tars == ours.tars),
+            Err(error) => assert!(error.code.status().is_client_error(), "{error}"),
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_bad_archive_says_what_is_wrong_with_it() {
     let (ours, arm) = (Sample::new("amd64"), Sample::new("arm64"));
     let other = Sample::new("x86_64");

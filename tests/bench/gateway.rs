@@ -1,0 +1,161 @@
+//! HTTPS with a credential added: the gateway against Squid with TLS interception.
+
+use std::{
+    fs::{self, Permissions},
+    net::SocketAddr,
+    os::unix::fs::PermissionsExt,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use axum::{Router, body::Bytes, http::HeaderMap, routing::get};
+use bulkhead_tests::{
+    Appliance, Outlet, block_on, until,
+    upstream::{self, Host, Web},
+};
+use futures::future::join_all;
+use reqwest::{Certificate, Client, ClientBuilder, Proxy};
+use tempfile::TempDir;
+use tokio::{
+    net::TcpStream,
+    process::{Child, Command},
+    task::spawn_blocking,
+};
+
+use crate::report::Report;
+
+const HOST: &str = "service.bench.test";
+const SECRET: &str = Outlet::SECRET;
+const SQUID: &str = "127.0.0.1:3128";
+const CONNECTIONS: usize = 16;
+const DURATION: Duration = Duration::from_secs(5);
+const LARGE_MIB: u32 = 16;
+
+#[derive(Debug, Clone, Copy)]
+struct Rates {
+    requests: f64,
+    mib: f64,
+}
+
+pub async fn measure(appliance: &Appliance, report: &mut Report) {
+    let host = Host::public(HOST);
+    Web::serve(&host, service()).await;
+    let (sandbox, outlet) = Outlet::to_connector(appliance, HOST).await;
+    let (_squid, _dir) = start_squid(&host).await;
+
+    let ca = upstream::authority().await.read("ca.pem");
+    let proxied = client(&ca).proxy(Proxy::https(format!("http://{SQUID}")).unwrap());
+    let theirs = spawn_blocking(|| block_on(load(proxied))).await.unwrap();
+    let direct = client(&outlet.ca).resolve(HOST, SocketAddr::from((outlet.address, 443)));
+    let ours = spawn_blocking(move || outlet.namespace.within(|| block_on(load(direct))));
+    let ours = ours.await.unwrap();
+    sandbox.delete().await;
+
+    report.heading(&format!(
+        "HTTPS with a credential added, on {CONNECTIONS} connections"
+    ));
+    report.figure("Squid, small replies", theirs.requests, "/s");
+    report.figure("Bulkhead", ours.requests, "/s");
+    report.floor(
+        "  against the baseline",
+        ours.requests / theirs.requests,
+        2.0,
+    );
+    report.figure(
+        &format!("Squid, replies of {LARGE_MIB} MiB"),
+        theirs.mib,
+        "MiB/s",
+    );
+    report.figure("Bulkhead", ours.mib, "MiB/s");
+    report.floor("  against the baseline", ours.mib / theirs.mib, 1.0);
+}
+
+fn service() -> Router {
+    let mut large = vec![0; (LARGE_MIB as usize) << 20];
+    fastrand::fill(&mut large);
+    let answer = |body: Bytes| {
+        get(async move |headers: HeaderMap| {
+            assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
+            body
+        })
+    };
+    (Router::new().route("/small", answer("hello".into()))).route("/large", answer(large.into()))
+}
+
+/// Like the gateway, it logs each request.
+async fn start_squid(host: &Host) -> (Child, TempDir) {
+    // Squid gives up root before it opens its files.
+    let everyone = Permissions::from_mode(0o777);
+    let home = tempfile::tempdir_in("/var/tmp").unwrap();
+    fs::set_permissions(&home, everyone).unwrap();
+    let (dir, authority) = (home.path().display(), upstream::authority().await);
+    let config = format!(
+        "http_port {SQUID} ssl-bump cert={dir}/ca.pem key={dir}/ca.key generate-host-certificates=on
+         sslcrtd_program /usr/lib/squid/security_file_certgen
+         ssl_bump bump all
+         tls_outgoing_options cafile={dir}/ca.pem
+         request_header_add Authorization \"Bearer {SECRET}\" all
+         http_access allow all
+         cache deny all
+         hosts_file {dir}/hosts
+         dns_nameservers 127.0.0.1
+         access_log stdio:{dir}/access.log
+         cache_log {dir}/cache.log
+         pid_filename none
+         pinger_enable off
+         visible_hostname bench\n"
+    );
+    for (name, text) in [
+        ("squid.conf", config),
+        ("hosts", format!("{} {HOST}\n", host.address)),
+        ("ca.pem", authority.read("ca.pem")),
+        ("ca.key", authority.read("ca.key")),
+    ] {
+        fs::write(home.path().join(name), text).unwrap();
+    }
+    let mut squid = Command::new("squid");
+    squid.args(["-N", "-f"]).arg(home.path().join("squid.conf"));
+    let mut squid = squid
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
+    until("Squid to listen", async || {
+        assert_eq!(squid.try_wait().unwrap(), None, "Squid exited");
+        TcpStream::connect(SQUID).await.is_ok()
+    })
+    .await;
+    (squid, home)
+}
+
+fn client(ca: &str) -> ClientBuilder {
+    let ca = Certificate::from_pem(ca.as_bytes()).unwrap();
+    Client::builder()
+        .tls_certs_only([ca])
+        .http1_only()
+        .no_proxy()
+}
+
+async fn load(client: ClientBuilder) -> Rates {
+    let client = &client.build().unwrap();
+    let per_second = async |size: &str, duration: Duration| {
+        let (url, started) = (&format!("https://{HOST}/{size}"), Instant::now());
+        let keep_asking = async |_| {
+            let mut count = 0_u32;
+            while started.elapsed() < duration {
+                let mut reply = client.get(url).send().await.unwrap();
+                assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
+                while reply.chunk().await.unwrap().is_some() {}
+                count += 1;
+            }
+            count
+        };
+        let counts = join_all((0..CONNECTIONS).map(keep_asking)).await;
+        f64::from(counts.iter().sum::<u32>()) / started.elapsed().as_secs_f64()
+    };
+    per_second("small", DURATION / 5).await;
+    Rates {
+        requests: per_second("small", DURATION).await,
+        mib: per_second("large", DURATION).await * f64::from(LARGE_MIB),
+    }
+}
