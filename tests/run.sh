@@ -84,9 +84,10 @@ firecracker)
         --skip soak:: "$@"
     ;;
 bench | bench-firecracker)
-    # Its nodes are simulated, so it needs no VM.
+    # Naming `bulkhead` keeps the features of the release build, so its crates are not compiled again.
+    # The nodes of `placement` are simulated, so it needs no VM.
     if [[ $mode == bench ]] && [[ $# == 0 || " $* " == *" placement "* ]]; then
-        run test --release --package bulkhead-server --lib -- --nocapture benchmark::placement
+        run test --release --package bulkhead --package bulkhead-server --lib -- --nocapture benchmark::placement
         [[ $* != placement ]] || exit 0
     fi
     if [[ $mode == bench-firecracker ]] || has_kvm; then
@@ -96,7 +97,7 @@ bench | bench-firecracker)
     if [[ $mode == bench-firecracker && $# == 0 ]]; then
         set -- memory starts calls snapshots
     fi
-    run bench --package bulkhead-tests --bench bench -- "$@"
+    run bench --package bulkhead --package bulkhead-tests --bench bench -- "$@"
     ;;
 *)
     echo "unknown mode $mode" >&2

@@ -2,8 +2,10 @@
 
 use std::io;
 
-use bulkhead_protocol::guest::{Codec, Failure, FailureKind, Frame, FrameError, Reply, Request};
-use bytes::Bytes;
+use bulkhead_protocol::guest::{
+    Codec, Failure, FailureKind, Frame, FrameError, MAX_DATA_BYTES, Reply, Request, data_header,
+};
+use bytes::{Buf, Bytes};
 use futures::{SinkExt, StreamExt};
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_util::codec::Framed;
@@ -37,6 +39,18 @@ impl Connection {
     /// Queues a frame, so that neighbours leave in one packet.
     pub async fn queue(&mut self, frame: Frame<Reply>) -> Result<()> {
         self.0.feed(frame).await.map_err(broken)
+    }
+
+    /// Sends bytes in bulk, without the copy that queueing them would make.
+    pub async fn send(&mut self, data: &[u8]) -> Result<()> {
+        self.flush().await?;
+        for piece in data.chunks(MAX_DATA_BYTES) {
+            let header = data_header(piece.len()).map_err(broken)?;
+            let mut frame = Buf::chain(&header[..], piece);
+            let sent = self.0.get_mut().write_all_buf(&mut frame).await;
+            sent.map_err(|error| broken(error.into()))?;
+        }
+        Ok(())
     }
 
     pub async fn reply(&mut self, reply: Reply) -> Result<()> {

@@ -6,7 +6,7 @@ use bulkhead_protocol::guest::EGRESS;
 
 use serde_json::json;
 
-use crate::{Appliance, Finished, Namespace, Process, Sandbox, upstream};
+use crate::{Appliance, Finished, Namespace, Process, Sandbox, eventually, upstream};
 
 #[derive(Debug)]
 pub struct Outlet {
@@ -39,7 +39,10 @@ impl Outlet {
         let new =
             json!({ "connectors": ["service"], "rolling_snapshots": false, "idle_timeout_s": 0 });
         let sandbox = appliance.app().create_with(new).await;
-        let [vmm] = appliance.footprint().vmms().try_into().unwrap();
+        let [vmm] = eventually("the only VM", async || {
+            appliance.footprint().vmms().try_into().ok()
+        })
+        .await;
         let outlet = Self::open(&sandbox, &vmm, host).await;
         (sandbox, outlet)
     }

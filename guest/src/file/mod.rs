@@ -29,6 +29,9 @@ use crate::{
     kernel,
 };
 
+/// Each read of a download costs a change of thread and of user.
+const CHUNK_BYTES: usize = 4 * MAX_DATA_BYTES;
+
 /// A path, and who acts on it.
 #[derive(Debug)]
 pub struct Subject {
@@ -153,15 +156,15 @@ pub async fn serve(
 async fn download(subject: &Arc<Subject>, connection: &mut Connection) -> Result<()> {
     let (entry, mut file, mut chunk) = subject.as_user(begin_download).await?;
     connection.reply(Reply::Entry(entry)).await?;
-    while chunk.len() == MAX_DATA_BYTES {
-        connection.queue(Frame::Data(chunk)).await?;
-        let read = move |it: &Subject| Ok((read_chunk(&mut file, &it.path)?, file));
+    while chunk.len() == CHUNK_BYTES {
+        connection.send(&chunk).await?;
+        let read = move |it: &Subject| Ok((read_chunk(&mut file, &it.path, chunk)?, file));
         (chunk, file) = subject.as_user(read).await?;
     }
-    connection.queue(Frame::Data(chunk)).await
+    connection.queue(Frame::Data(chunk.into())).await
 }
 
-fn begin_download(subject: &Subject) -> Result<(FileEntry, Take<File>, Bytes)> {
+fn begin_download(subject: &Subject) -> Result<(FileEntry, Take<File>, Vec<u8>)> {
     let path = &subject.path;
     let mut entry = entry::describe(path, &subject.accounts)?;
     let file = open_regular(path)?;
@@ -173,8 +176,8 @@ fn begin_download(subject: &Subject) -> Result<(FileEntry, Take<File>, Bytes)> {
     } else {
         entry.bytes
     });
-    let chunk = read_chunk(&mut file, path)?;
-    if chunk.len() < MAX_DATA_BYTES {
+    let chunk = read_chunk(&mut file, path, Vec::with_capacity(CHUNK_BYTES))?;
+    if chunk.len() < CHUNK_BYTES {
         entry.bytes = chunk.len() as u64;
     }
     Ok((entry, file, chunk))
@@ -199,13 +202,13 @@ fn require_regular(metadata: &fs::Metadata, path: &Path) -> Result<()> {
     }
 }
 
-/// Only the last chunk is short.
-fn read_chunk(file: impl Read, path: &Path) -> Result<Bytes> {
-    let mut chunk = Vec::with_capacity(MAX_DATA_BYTES);
-    file.take(MAX_DATA_BYTES as u64)
+/// Only the last chunk is short. It takes the place of the one before, whose pages are mapped.
+fn read_chunk(file: impl Read, path: &Path, mut chunk: Vec<u8>) -> Result<Vec<u8>> {
+    chunk.clear();
+    file.take(CHUNK_BYTES as u64)
         .read_to_end(&mut chunk)
         .at("read", path)?;
-    Ok(chunk.into())
+    Ok(chunk)
 }
 
 async fn receive(

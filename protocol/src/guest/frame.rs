@@ -99,6 +99,18 @@ impl<M, Out: Serialize> Encoder<Frame<Out>> for Codec<M> {
     }
 }
 
+/// What precedes `length` bytes of data, for a sender that would rather not copy them.
+pub fn data_header(length: usize) -> Result<[u8; HEADER_BYTES], FrameError> {
+    header(DATA, length)
+}
+
+fn header(kind: u8, length: usize) -> Result<[u8; HEADER_BYTES], FrameError> {
+    let max_length = max_length(kind)?;
+    let fitting = u32::try_from(length).ok().filter(|_| length <= max_length);
+    let [a, b, c, d] = fitting.ok_or(FrameError::TooLong(length))?.to_be_bytes();
+    Ok([VERSION, kind, a, b, c, d])
+}
+
 fn max_length(kind: u8) -> Result<usize, FrameError> {
     match kind {
         MESSAGE => Ok(MAX_MESSAGE_BYTES),
@@ -109,14 +121,9 @@ fn max_length(kind: u8) -> Result<usize, FrameError> {
 }
 
 fn put(kind: u8, payload: &[u8], buffer: &mut BytesMut) -> Result<(), FrameError> {
-    let max_length = max_length(kind)?;
-    let length = u32::try_from(payload.len())
-        .ok()
-        .filter(|&length| length as usize <= max_length)
-        .ok_or(FrameError::TooLong(payload.len()))?;
+    let header = header(kind, payload.len())?;
     buffer.reserve(HEADER_BYTES + payload.len());
-    buffer.put_slice(&[VERSION, kind]);
-    buffer.put_u32(length);
+    buffer.put_slice(&header);
     buffer.put_slice(payload);
     Ok(())
 }

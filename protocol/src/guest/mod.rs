@@ -21,7 +21,7 @@ pub use usage::Usage;
 pub use channel::{Channel, ChannelError};
 pub use command::{CommandInfo, CommandSpec, Exit, OutputStream, TerminalSize};
 pub use file::{FileChange, FileDetails, FileEntry, FileEvent, FileKind, FileOperation};
-pub use frame::{Codec, Frame, FrameError, MAX_DATA_BYTES, MAX_MESSAGE_BYTES};
+pub use frame::{Codec, Frame, FrameError, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, data_header};
 pub use image::{DEFAULT_PATH, ImageOperation, ImageSettings, Placement};
 use serde::{Deserialize, Serialize};
 

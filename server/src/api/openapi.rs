@@ -8,10 +8,13 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use utoipa::openapi::{
-    self, Content, OpenApi, Ref, RefOr,
-    path::{Operation, ParameterIn},
-    security::{Http, HttpAuthScheme, SecurityScheme},
+use utoipa::{
+    PartialSchema,
+    openapi::{
+        self, Components, Content, OpenApi, Ref, RefOr, Required, Schema,
+        path::{Operation, Parameter, ParameterIn},
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
 };
 
 use super::extract;
@@ -30,6 +33,7 @@ pub(super) fn complete(document: &mut OpenApi) {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("api_key", bearer);
+    open_flattened(components);
 
     let schema = Ref::from_schema_name("Problem");
     let problem = openapi::Response::builder()
@@ -38,7 +42,7 @@ pub(super) fn complete(document: &mut OpenApi) {
     components
         .responses
         .insert("Problem".into(), problem.into());
-    for item in document.paths.paths.values_mut() {
+    for (path, item) in &mut document.paths.paths {
         let operations = [
             &mut item.get,
             &mut item.post,
@@ -47,11 +51,49 @@ pub(super) fn complete(document: &mut OpenApi) {
             &mut item.delete,
         ];
         for operation in operations.into_iter().flatten() {
+            declare_path_parameters(path, operation);
             let problem = RefOr::Ref(Ref::from_response_name("Problem"));
             operation
                 .responses
                 .responses
                 .insert("default".into(), problem);
+        }
+    }
+}
+
+/// An object that refuses unknown fields in a request has others beside it where it is flattened.
+fn open_flattened(components: &mut Components) {
+    let named = components.schemas.clone();
+    for schema in components.schemas.values_mut() {
+        let RefOr::T(Schema::AllOf(whole)) = schema else {
+            continue;
+        };
+        for part in &mut whole.items {
+            if let RefOr::Ref(reference) = part
+                && let Some((_, name)) = reference.ref_location.rsplit_once('/')
+                && let Some(RefOr::T(Schema::Object(object))) = named.get(name)
+                && object.additional_properties.is_some()
+            {
+                let mut open = object.clone();
+                open.additional_properties = None;
+                *part = open.into();
+            }
+        }
+    }
+}
+
+/// A document in which a path's parameter is not declared is invalid.
+fn declare_path_parameters(path: &str, operation: &mut Operation) {
+    let names = path.split(['{', '}']).skip(1).step_by(2);
+    for name in names {
+        if !takes(operation, ParameterIn::Path, name) {
+            let parameter = Parameter::builder()
+                .name(name)
+                .parameter_in(ParameterIn::Path)
+                .required(Required::True)
+                .schema(Some(String::schema()));
+            let parameters = operation.parameters.get_or_insert_default();
+            parameters.push(RefOr::T(parameter.build()));
         }
     }
 }
@@ -65,8 +107,8 @@ pub(super) async fn refuse_unknown_parameters(
 ) -> Result<Response> {
     if let Some(query) = request.uri().query()
         && let Some(operation) = operation(&document, route.as_str(), request.method())
-        && let Some((name, _)) =
-            form_urlencoded::parse(query.as_bytes()).find(|(name, _)| !takes(operation, name))
+        && let Some((name, _)) = form_urlencoded::parse(query.as_bytes())
+            .find(|(name, _)| !takes(operation, ParameterIn::Query, name))
     {
         return Err(extract::unknown("query parameter", &name));
     }
@@ -85,9 +127,9 @@ fn operation<'a>(document: &'a OpenApi, route: &str, method: &Method) -> Option<
     }
 }
 
-fn takes(operation: &Operation, name: &str) -> bool {
+fn takes(operation: &Operation, place: ParameterIn, name: &str) -> bool {
     let mut parameters = operation.parameters.iter().flatten();
-    parameters.any(|parameter| {
-        matches!(parameter, RefOr::T(p) if p.name == name && p.parameter_in == ParameterIn::Query)
-    })
+    parameters.any(
+        |parameter| matches!(parameter, RefOr::T(p) if p.name == name && p.parameter_in == place),
+    )
 }

@@ -34,7 +34,8 @@ async fn readiness(State(app): State<App>) -> Result<&'static str> {
 
 /// Read the metrics
 #[utoipa::path(get, path = "/metrics", tag = "status", security(()),
-    responses((status = OK, description = "OpenMetrics text, for Prometheus", body = String)))]
+    responses((status = OK, description = "OpenMetrics text, for Prometheus", body = String,
+        content_type = "application/openmetrics-text")))]
 pub(crate) async fn metrics(State(app): State<App>) -> Result<impl IntoResponse> {
     let (metrics, nodes) = (&app.metrics, all_nodes(&app).await.unwrap_or_default());
     metrics.nodes_ready.set(count_ready(&app, &nodes));

@@ -39,6 +39,9 @@ pub struct Filter {
     pub action: Option<String>,
     /// The id of what it was done to.
     pub object: Option<String>,
+    /// Goes into the query as it is, so that an index of that action alone can serve.
+    #[serde(skip)]
+    pub exact_action: Option<&'static str>,
 }
 
 impl Filter {
@@ -71,6 +74,9 @@ impl Filter {
             let starts = actions.split(',').map(str::trim).filter(|s| !s.is_empty());
             query.push(" AND action ^@ ANY(");
             query.push_bind(Vec::from_iter(starts)).push(")");
+        }
+        if let Some(action) = self.exact_action {
+            query.push(format_args!(" AND action = '{action}'"));
         }
         if let Some(object) = given(&self.object) {
             query.push(" AND object = ").push_bind(object);

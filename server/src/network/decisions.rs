@@ -141,7 +141,7 @@ pub async fn recent_denials(
 ) -> Result<Vec<RecentDenial>> {
     actor.require(Right::Inspect(tenant))?;
     let filter = Filter {
-        action: Some(DENY.into()),
+        exact_action: Some(DENY),
         ..Filter::default()
     };
     let page = PageQuery {

@@ -19,6 +19,32 @@ async fn the_openapi_document_changes_only_on_purpose() {
     document.sort_all_objects();
     document["info"]["version"] = "[version]".into();
     insta::assert_snapshot!("openapi", format!("{document:#}"));
+    for (path, item) in document["paths"].as_object().unwrap() {
+        for operation in item.as_object().unwrap().values() {
+            let parameters = operation["parameters"].as_array().into_iter().flatten();
+            let declared = parameters.filter(|it| it["in"] == "path").count();
+            assert_eq!(declared, path.matches('{').count(), "{path}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_part_of_a_schema_forbids_the_fields_of_another() {
+    let server = Server::start().await;
+    let document = server.call("", "GET /openapi.json", "").await.ok();
+    let schemas = document["components"]["schemas"].as_object().unwrap();
+    for (name, schema) in schemas {
+        for part in schema["allOf"].as_array().into_iter().flatten() {
+            let named = part["$ref"]
+                .as_str()
+                .and_then(|it| document.pointer(&it[1..]));
+            assert_ne!(
+                named.unwrap_or(part)["additionalProperties"],
+                false,
+                "{name}"
+            );
+        }
+    }
 }
 
 #[tokio::test]

@@ -321,8 +321,11 @@ async fn what_one_server_is_told_holds_on_every_server_and_node() {
     let witness = Witness::start(&cluster, "acme", &cluster.nodes[0]).await;
     let (sandbox, address) = (&witness.sandbox, witness.machine.address);
     let apps = (cluster.servers.each_ref()).map(|it| cluster.through(it, &sandbox.app));
-    let connect = format!("exec 3<>/dev/tcp/{address}/7000 && read -t 0.5 -u 3; test $? -gt 128");
-    let reaches = async || sandbox.exec(json!({ "command": connect })).await["exit_code"] == 0;
+    let reaches = async || {
+        let since = Instant::now();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        witness.heard().iter().any(|heard| heard.at > since)
+    };
     let rule = format!("{address}:7000");
 
     for server in &cluster.servers {

@@ -272,6 +272,7 @@ async fn random_calls_and_kills_lose_nothing_acknowledged_and_leak_nothing() {
         assert!(after.0 <= before.0 + SPARE_DESCRIPTORS && after.1 <= before.1 + SPARE_MIB);
     }
     assert_eq!(bystander.run("cat note").await, "kept\n");
-    super::assert_never_faulted(appliance);
+    // A call whose VMM or storage is killed under it may answer 500.
+    super::assert_never_logged(appliance, &[super::PANIC]);
     appliance.stop().await;
 }

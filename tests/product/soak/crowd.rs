@@ -51,6 +51,8 @@ async fn check(sandbox: &Sandbox) -> Duration {
 async fn a_full_node_refuses_politely_and_goes_on_serving_everyone() {
     let room = TENANTS * EACH * MEMORY_MIB;
     let appliance = &Appliance::start_with(&format!("[node]\nmemory_mib = {room}")).await;
+    appliance.set_warm_pool(0).await;
+    appliance.app().create().await.delete().await;
     let mut tenants = Vec::new();
     for number in 0..TENANTS {
         let tenant = Tenant::create(appliance, &format!("crowd-{number}")).await;

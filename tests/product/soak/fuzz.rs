@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::Router;
 use bulkhead_tests::{
-    Appliance, Outlet, Role, block_on,
+    Appliance, Outlet, Reply, Role, block_on,
     upstream::{Host, Web},
 };
 use fastrand::Rng;
@@ -154,12 +154,13 @@ async fn exchange(
 async fn nothing_that_a_client_sends_faults_the_server() {
     let appliance = &Appliance::start().await;
     appliance.set_warm_pool(0).await;
+    (appliance.admin(&["network", "allow", "--tenant", "default", "*.a.test"])).await;
     let app = appliance.app();
-    let created = app.post(
-        "/v2/sandboxes",
-        json!({ "templateID": "base", "timeout": 3600 }),
-    );
-    let created = created.await.expect(201);
+    let create = app
+        .request(reqwest::Method::POST, "/v2/sandboxes")
+        .header("x-api-key", &app.key);
+    let create = create.json(&json!({ "templateID": "base", "timeout": 3600 }));
+    let created = Reply::of(create).await.expect(201);
     let [id, token] = ["sandboxID", "envdAccessToken"].map(|it| created[it].as_str().unwrap());
     let address = app
         .url
@@ -169,7 +170,10 @@ async fn nothing_that_a_client_sends_faults_the_server() {
     let server = Server::new(address.parse().unwrap(), "localhost", &ca);
 
     let host = format!("host: {address}\r\n");
-    let keyed = format!("{host}authorization: Bearer {}\r\n", app.key);
+    let keyed = format!(
+        "{host}authorization: Bearer {0}\r\nx-api-key: {0}\r\n",
+        app.key
+    );
     let agent = format!(
         "{host}x-access-token: {token}\r\ne2b-sandbox-id: {id}\r\ne2b-sandbox-port: 49983\r\n"
     );
@@ -178,17 +182,17 @@ async fn nothing_that_a_client_sends_faults_the_server() {
     let form = "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"d/a.txt\"\r\n\r\nhi\r\n--b--\r\n";
     let process = json!({ "cmd": "true", "args": ["a"], "envs": { "A": "1" }, "cwd": "/tmp" });
     let tool =
-        json!({ "name": "read_file", "arguments": { "sandbox_id": id, "path": "/etc/hostname" } });
-    let rules = json!({ "allowOut": ["*.a.test", "192.0.2.0/24"], "denyOut": ["0.0.0.0/0"] });
-    let file = format!("/v1/sandboxes/{id}/files?path=/etc/hostname");
+        json!({ "name": "read_file", "arguments": { "sandbox_id": id, "path": "/etc/passwd" } });
+    let rules = json!({ "allowOut": ["*.a.test"], "denyOut": ["0.0.0.0/0"] });
+    let file = format!("/v1/sandboxes/{id}/files?path=/etc/passwd");
     #[rustfmt::skip]
     let requests = [
         ("POST /process.Process/Start".into(), &agent, "content-type: application/connect+json\r\nconnect-timeout-ms: 1000",
             Body::Framed(json!({ "process": process, "tag": "t", "stdin": false }))),
         ("POST /filesystem.Filesystem/ListDir".into(), &agent, as_user, Body::Json(json!({ "path": "~", "depth": 1 }))),
-        ("POST /filesystem.Filesystem/Stat".into(), &agent, as_user, Body::Json(json!({ "path": "/etc/hostname" }))),
+        ("POST /filesystem.Filesystem/Stat".into(), &agent, as_user, Body::Json(json!({ "path": "/etc/passwd" }))),
         ("POST /files?username=user".into(), &agent, "content-type: multipart/form-data; boundary=b", Body::Raw(form)),
-        ("GET /files?path=/etc/hostname&username=user".into(), &agent, "range: bytes=1-2\r\naccept-encoding: gzip", Body::Raw("")),
+        ("GET /files?path=/etc/passwd&username=user".into(), &agent, "range: bytes=1-2\r\naccept-encoding: gzip", Body::Raw("")),
         (format!("GET {file}"), &keyed, "range: bytes=1-2", Body::Raw("")),
         ("GET /v2/sandboxes?metadata=a%3Db&state=running,paused&limit=5".into(), &keyed, plain, Body::Raw("")),
         (format!("GET /sandboxes/{id}/metrics?start=1&end=4000000000"), &keyed, plain, Body::Raw("")),

@@ -9,10 +9,17 @@ mod schema;
 
 use bulkhead_tests::Appliance;
 
-/// A panic in a task ends only that task, and an internal error is one even if no caller saw it.
+/// It ends only its task, so no caller need notice.
+const PANIC: &str = "panicked";
+const INTERNAL_ERROR: &str = "\"status\":500";
+
 fn assert_never_faulted(appliance: &Appliance) {
+    assert_never_logged(appliance, &[PANIC, INTERNAL_ERROR]);
+}
+
+fn assert_never_logged(appliance: &Appliance, faults: &[&str]) {
     let log = appliance.log();
-    let is_fault = |line: &&str| line.contains("panicked") || line.contains("\"status\":500");
+    let is_fault = |line: &&str| faults.iter().any(|fault| line.contains(fault));
     let faults = Vec::from_iter(log.lines().filter(is_fault).take(10));
     assert!(faults.is_empty(), "{faults:#?}");
 }

@@ -8,6 +8,12 @@ const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_co
 /// These stream without end, or would take away the key, the node or the certificate under test.
 const LEFT_OUT: &str = r"/events$|/watch$|/keys/\{id\}/revoke$|/nodes/\{id\}/|/certificate$";
 
+/// A shell in a terminal would wait for input, and the coverage phase ignores fixed parameters.
+const ENDING_COMMANDS: &str = "[[operations]]
+    include-name = 'POST /v1/sandboxes/{id}/commands'
+    phases.coverage.enabled = false
+    parameters = { 'body.timeout_s' = 1 }";
+
 /// Returns whether it found nothing.
 async fn examine(app: &App, paths: &str, parameters: &str) -> bool {
     let dir = scratch_dir();
@@ -15,7 +21,7 @@ async fn examine(app: &App, paths: &str, parameters: &str) -> bool {
     let config = format!(
         "headers = {{ Authorization = 'Bearer {}' }}
          checks.not_a_server_error.expected-statuses = ['2xx', '3xx', '4xx', 502, 503]
-         [parameters]\n{parameters}",
+         [parameters]\n{parameters}\n{ENDING_COMMANDS}",
         app.key
     );
     fs::write(dir.join("schemathesis.toml"), config)
@@ -37,7 +43,7 @@ async fn examine(app: &App, paths: &str, parameters: &str) -> bool {
         "--no-shrink",
         "--warnings=off",
     ]);
-    run.args(["--suppress-health-check=all", "--request-timeout=120"]);
+    run.args(["--suppress-health-check=all", "--request-timeout=60"]);
     run.kill_on_drop(true).status().await.unwrap().success()
 }
 

@@ -110,6 +110,7 @@ fn filter(input: &Input) -> Result<Filter> {
         actor: input.optional("actor"),
         action: input.optional("action"),
         object: input.optional("object"),
+        exact_action: None,
     })
 }
 
