@@ -23,6 +23,10 @@ impl Occupancy {
     fn cost(self) -> u64 {
         u64::from(self.pages).max(MIN_COST_PAGES)
     }
+
+    pub fn is_mostly_dead(self) -> bool {
+        2 * u64::from(self.live) < self.cost()
+    }
 }
 
 /// For each inherited chunk, whether to rewrite it in a snapshot that has `stored` new pages.
@@ -42,8 +46,7 @@ pub fn choose(chunks: &[Occupancy], stored: u64) -> Vec<bool> {
 
     let mut chosen = vec![false; chunks.len()];
     for index in emptiest_first {
-        let mostly_dead = 2 * live(index) < cost(index);
-        if mostly_dead && (live(index) <= budget || restore_cost > allowed) {
+        if chunks[index].is_mostly_dead() && (live(index) <= budget || restore_cost > allowed) {
             chosen[index] = true;
             budget = budget.saturating_sub(live(index));
             restore_cost -= cost(index) - live(index);

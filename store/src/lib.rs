@@ -5,8 +5,8 @@
 //! TENANT/SNAPSHOT/HASH             a chunk: up to 1 MiB of the pages that this snapshot wrote
 //! ```
 //!
-//! A manifest maps the whole file, so a restore never walks history. It refers only to its own
-//! chunks and to those of its parent's manifest, so collection is exact and needs no clock.
+//! A manifest maps the whole file, so a restore never walks history. It refers only to chunks of
+//! its own snapshot and of its parent's manifest, so collection is exact and needs no clock.
 //! `docs/snapshot-store.md` has the format.
 //!
 //! A [`Store`] is a directory or a bucket, and works on sealed objects without a key. A
@@ -29,7 +29,9 @@ mod reseal;
 mod seal;
 mod sparse;
 mod store;
+mod twins;
 mod uploads;
+mod writer;
 
 use std::sync::Arc;
 
@@ -47,6 +49,7 @@ pub use objects::{Name, Objects};
 pub use put::Delta;
 use seal::Sealer;
 pub use store::Store;
+pub use twins::Twins;
 
 /// The unit in which changes are tracked.
 const PAGE_BYTES: u32 = 4096;

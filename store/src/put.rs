@@ -1,24 +1,17 @@
 //! Storing a file: its changed pages, then what compaction rewrites, and last its manifest.
 
-use std::{
-    collections::{HashSet, VecDeque},
-    fs::File,
-    io,
-    ops::Range,
-    pin::pin,
-    sync::Arc,
-};
+use std::{collections::HashSet, fs::File, mem, ops::Range, sync::Arc};
 
-use bulkhead_protocol::{PartRef, node::Uploaded};
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use bulkhead_protocol::{Part, PartRef, node::Uploaded};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    CHUNKS_IN_FLIGHT, Error, LOOKUPS_IN_FLIGHT, TenantStore, blocking,
-    compact::{self, Occupancy},
-    extents::{self, Extent, Pages},
+    Error, LOOKUPS_IN_FLIGHT, TenantStore, blocking,
+    extents::{self, Pages},
     manifest::{self, Chunk, Manifest},
-    seal::FORMAT,
-    sparse::{Batch, SparseFile},
+    sparse::SparseFile,
+    twins::Twins,
+    writer::Writer,
 };
 
 /// How a file relates to a part that is in the store.
@@ -40,6 +33,18 @@ impl TenantStore {
         file: File,
         parent: Option<Delta>,
     ) -> Result<Uploaded, Error> {
+        (self.put_beside(part, file, parent, &mut Twins::default())).await
+    }
+
+    /// As [`Self::put`], for parts of one snapshot, which all pass the same `twins`. A memory that
+    /// comes after the disk does not store again what has changed in both.
+    pub async fn put_beside(
+        &self,
+        part: PartRef,
+        file: File,
+        parent: Option<Delta>,
+        twins: &mut Twins,
+    ) -> Result<Uploaded, Error> {
         self.store.check_reachable().await?;
         let object = manifest::path(self.tenant, part);
         if self.store.size(&object).await?.is_some() {
@@ -49,6 +54,8 @@ impl TenantStore {
             Some(delta) => self.build_on(delta).await?,
             None => None,
         };
+        // Of a whole disk, too little is in memory to be worth the search.
+        let is_change = parent.is_some();
         let (file, manifest, changed) = blocking(move || {
             let file = SparseFile::open(file)?;
             let (manifest, changed) = inherit(parent, file.bytes);
@@ -57,23 +64,26 @@ impl TenantStore {
         })
         .await?;
 
-        let mut upload = Upload {
+        let inherited = manifest.chunks.len();
+        let mut writer = Writer {
             store: self,
             part,
             file,
-            inherited_chunks: manifest.chunks.len(),
             manifest,
             totals: Uploaded::default(),
         };
-        upload.add(changed).await?;
-        let rewritten = upload.drop_sparse_chunks();
-        upload.add(rewritten).await?;
+        match part.part {
+            Part::Disk if is_change => writer.store(changed, Some(twins)).await?,
+            Part::Memory => (writer.store_unless_twinned(changed, mem::take(twins))).await?,
+            _ => writer.store(changed, None).await?,
+        }
+        writer.compact(inherited).await?;
 
-        let Upload {
+        let Writer {
             manifest,
             mut totals,
             ..
-        } = upload;
+        } = writer;
         let (sealer, path) = (self.sealer.clone(), object.clone());
         let sealed = blocking(move || manifest.seal(&path, &sealer)).await?;
         totals.stored_bytes += sealed.len() as u64;
@@ -129,102 +139,4 @@ fn inherit(parent: Option<(Manifest, Vec<Range<u64>>)>, file_bytes: u64) -> (Man
         chunks: parent.chunks,
     };
     (manifest, changed)
-}
-
-struct Upload<'a> {
-    store: &'a TenantStore,
-    part: PartRef,
-    file: Arc<SparseFile>,
-    manifest: Manifest,
-    /// The manifest's chunks from this index on are the part's own.
-    inherited_chunks: usize,
-    totals: Uploaded,
-}
-
-impl Upload<'_> {
-    /// Stores these pages in new chunks.
-    async fn add(&mut self, pages: VecDeque<Pages>) -> Result<(), Error> {
-        let (store, part) = (self.store, self.part);
-        let chunks = batches(self.file.clone(), pages)
-            .map_ok(|batch| write_chunk(store, part, batch))
-            .try_buffered(CHUNKS_IN_FLIGHT);
-        let mut chunks = pin!(chunks);
-        while let Some((batch, chunk)) = chunks.try_next().await? {
-            self.totals.read_bytes += batch.read_bytes;
-            let Some(chunk) = chunk else { continue };
-            self.totals.stored_bytes += chunk.stored_bytes;
-            let index = u32::try_from(self.manifest.chunks.len()).map_err(io::Error::other)?;
-            self.manifest.chunks.push(chunk);
-            let mut offset = 0;
-            for pages in batch.runs {
-                let extent = Extent {
-                    pages,
-                    chunk: index,
-                    offset,
-                };
-                offset += extent.count();
-                self.manifest.extents.push(extent);
-            }
-        }
-        Ok(())
-    }
-
-    /// Lets go of the inherited chunks that compaction picks, and returns the pages they held.
-    fn drop_sparse_chunks(&mut self) -> VecDeque<Pages> {
-        let (inherited, own) = self.manifest.chunks.split_at(self.inherited_chunks);
-        let empty = |chunk: &Chunk| Occupancy {
-            pages: chunk.pages,
-            live: 0,
-        };
-        let mut occupancy: Vec<_> = inherited.iter().map(empty).collect();
-        for extent in &self.manifest.extents {
-            if let Some(chunk) = occupancy.get_mut(extent.chunk as usize) {
-                chunk.live += extent.count();
-            }
-        }
-        let stored = own.iter().map(|chunk| u64::from(chunk.pages)).sum();
-        let chosen = compact::choose(&occupancy, stored);
-        let dropped = (self.manifest.extents).extract_if(.., |extent| {
-            chosen.get(extent.chunk as usize) == Some(&true)
-        });
-        extents::merged(dropped.map(|extent| extent.pages)).into()
-    }
-}
-
-fn batches(
-    file: Arc<SparseFile>,
-    queue: VecDeque<Pages>,
-) -> impl Stream<Item = Result<Batch, Error>> {
-    stream::try_unfold((file, queue), |(file, mut queue)| async move {
-        if queue.is_empty() {
-            return Ok(None);
-        }
-        blocking(move || Ok(Some((file.read_batch(&mut queue)?, (file, queue))))).await
-    })
-}
-
-/// A batch that met only zeros makes no chunk.
-async fn write_chunk(
-    store: &TenantStore,
-    part: PartRef,
-    mut batch: Batch,
-) -> Result<(Batch, Option<Chunk>), Error> {
-    let Some(first_page) = batch.runs.first().map(|run| run.start) else {
-        return Ok((batch, None));
-    };
-    let (sealer, tenant) = (store.sealer.clone(), store.tenant);
-    let (data, pages) = (std::mem::take(&mut batch.data), batch.pages);
-    let (mut chunk, sealed) = blocking(move || {
-        let chunk = Chunk {
-            snapshot: part.snapshot,
-            hash: sealer.name(part, first_page, &data),
-            pages,
-            stored_bytes: 0,
-        };
-        Ok((chunk, sealer.seal(&chunk.path(tenant), &[FORMAT], &data)?))
-    })
-    .await?;
-    chunk.stored_bytes = sealed.len() as u64;
-    store.store.write(&chunk.path(tenant), sealed).await?;
-    Ok((batch, Some(chunk)))
 }

@@ -37,9 +37,18 @@ impl Sealer {
 
     /// A chunk's name. It covers the chunk's place too, so that equal contents do not show.
     pub fn name(&self, part: PartRef, first_page: u32, pages: &[u8]) -> Hash {
+        self.hash(&format!("name {part} {first_page}\0"), pages)
+    }
+
+    /// Stands for a page during one upload. It is keyed, so that no guest can make two collide.
+    pub fn fingerprint(&self, page: &[u8]) -> Hash {
+        self.hash("page\0", page)
+    }
+
+    fn hash(&self, purpose: &str, data: &[u8]) -> Hash {
         let mut context = hmac::Context::with_key(&self.key);
-        context.update(format!("name {part} {first_page}\0").as_bytes());
-        context.update(pages);
+        context.update(purpose.as_bytes());
+        context.update(data);
         let tag = context.sign();
         std::array::from_fn(|index| tag.as_ref()[index])
     }

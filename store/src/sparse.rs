@@ -79,8 +79,13 @@ impl SparseFile {
         }
     }
 
-    /// Takes pages off the front of `queue` until a chunk is full, skipping those that are zeros.
-    pub fn read_batch(&self, queue: &mut VecDeque<Pages>) -> io::Result<Batch> {
+    /// Takes pages off the front of `queue` until a chunk is full, skipping those that are zeros
+    /// or not wanted.
+    pub fn read_batch(
+        &self,
+        queue: &mut VecDeque<Pages>,
+        mut is_wanted: impl FnMut(u32, &[u8]) -> bool,
+    ) -> io::Result<Batch> {
         let mut batch = Batch::default();
         let mut buffer = vec![0; CHUNK_PAGES as usize * PAGE];
         while batch.pages < CHUNK_PAGES
@@ -98,7 +103,7 @@ impl SparseFile {
                 if batch.pages == CHUNK_PAGES {
                     break;
                 }
-                if page != ZEROS {
+                if page != ZEROS && is_wanted(next, page) {
                     batch.push(next, page);
                 }
                 next += 1;

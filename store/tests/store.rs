@@ -12,7 +12,7 @@ use bulkhead_protocol::{
     Key, Part, PartRef, SnapshotId, TenantId,
     node::{TenantKeys, Uploaded},
 };
-use bulkhead_store::{Collected, Delta, Error, Live, Store, TenantStore};
+use bulkhead_store::{Collected, Delta, Error, Live, Store, TenantStore, Twins};
 use fastrand::Rng;
 use futures::{StreamExt, TryStreamExt};
 use tempfile::TempDir;
@@ -174,6 +174,35 @@ async fn random_histories_match_the_model() {
         assert_eq!(fixture.keep_only([]).await.used_bytes, 0);
         assert_eq!(children(fixture.root()).count(), 0);
     }
+}
+
+#[tokio::test]
+async fn memory_shares_a_new_file_with_the_disk_and_outlives_it() {
+    let fixture = Fixture::new();
+    let (cached, barely_cached) = (noise(1, 2 * MIB), noise(2, MIB));
+    let mut pages = Vec::from_iter(cached.chunks(PAGE));
+    Rng::with_seed(3).shuffle(&mut pages[256..]);
+    let memory = [&noise(4, PAGE), &pages.concat(), &barely_cached[..PAGE]].concat();
+    let disk = [cached, barely_cached].concat();
+
+    let (empty, _) = fixture.put(&[], None).await;
+    let (id, mut twins) = (SnapshotId::random(), Twins::default());
+    let mut put = async |part: Part, content| {
+        let (file, delta) = (file_with(content), delta(empty, []));
+        let put = (fixture.tenant).put_beside(part.of(id), file, delta, &mut twins);
+        put.await.unwrap().stored_bytes
+    };
+    put(Part::Disk, &disk).await;
+    assert!(put(Part::Memory, &memory).await < 4 * PAGE as u64);
+    assert!(fixture.get(Part::Disk.of(id), None).await.unwrap() == disk);
+
+    let kept = fixture.keep_only([Part::Memory.of(id)]).await;
+    assert_eq!(
+        kept.used_bytes / MIB as u64,
+        2,
+        "a chunk stays for one page"
+    );
+    assert!(fixture.get(Part::Memory.of(id), None).await.unwrap() == memory);
 }
 
 #[tokio::test]

@@ -13,7 +13,7 @@ use bulkhead_protocol::{
     Part, PartRef, SnapshotId,
     node::{UploadPart, Uploaded},
 };
-use bulkhead_store::{Delta, TenantStore};
+use bulkhead_store::{Delta, TenantStore, Twins};
 
 use super::extents::{changed_ranges, clone_file};
 use crate::{
@@ -140,8 +140,10 @@ impl Snapshots {
     ) -> Result<Uploaded> {
         let snapshot = self.hold(id);
         let _alone = snapshot.uploading.lock().await;
-        let mut total = Uploaded::default();
-        for &UploadPart { part, parent } in parts {
+        let (mut total, mut twins) = (Uploaded::default(), Twins::default());
+        let mut parts = parts.to_vec();
+        parts.sort_by_key(|each| each.part == Part::Memory);
+        for UploadPart { part, parent } in parts {
             if !snapshot.has(part) {
                 return Err(Error::NotOnNode(part.of(id)));
             }
@@ -149,9 +151,8 @@ impl Snapshots {
                 Some(parent) => self.delta(parent, snapshot.path(part), verify).await?,
                 None => None,
             };
-            let uploaded = store
-                .put(part.of(id), files::open(&snapshot.path(part))?, delta)
-                .await?;
+            let file = files::open(&snapshot.path(part))?;
+            let uploaded = (store.put_beside(part.of(id), file, delta, &mut twins)).await?;
             total.read_bytes += uploaded.read_bytes;
             total.stored_bytes += uploaded.stored_bytes;
             tracing::debug!(step = "node.part_uploaded", %part);
