@@ -14,7 +14,7 @@ INSERT INTO events (tenant_id, app_id, id, sandbox_id, type, data)
 SELECT tenant_id, app_id, 1000 + id::bigint, id, 'sandbox.suspended', '{}' FROM sandboxes;
 
 INSERT INTO audit_entries (tenant_id, version, at, actor, action, object, detail, mac, seq, link)
-SELECT t.id, 1, now() - (1 - n / (10.0 * :sandboxes)) * interval '1 day', 'system',
+SELECT t.id, 1, now() - (1 - n / (10.0 * :sandboxes)) * interval '1 day', 'app:' || n % 50,
     CASE n % 10 WHEN 0 THEN 'sandbox.create' ELSE 'command.start' END, lpad((n / 10)::text, 20, '0'), '{}',
     sha256(''), 1000 + n, sha256('')
 FROM generate_series(0, 10 * :sandboxes - 1) n, tenants t;

@@ -34,10 +34,9 @@ const PAGES: &[(Who, &str)] = &[
     (Who::Operator, "/operator/tenants"),
     (Who::Operator, "/operator/nodes"),
     (Who::Operator, "/templates"),
-];
-/// A search for a part of a text reads rows until it has a page. These find nothing.
-const SEARCHES: &[(Who, &str)] = &[
     (Who::Admin, "/sandboxes?q=absent"),
+    (Who::Admin, "/sandboxes?q=base"),
+    (Who::Admin, "/audit?actor=app:7"),
     (Who::Admin, "/audit?actor=absent"),
 ];
 
@@ -81,28 +80,18 @@ pub async fn measure(report: &mut Report) {
         Site::with(SANDBOXES / 10).await,
         Site::with(SANDBOXES).await,
     ];
-    let compare = async |&(who, path): &(Who, &str), rounds| {
+    report.heading(&format!(
+        "At {SANDBOXES} sandboxes and ten times as many audit entries, against a tenth (medians of {ROUNDS})"
+    ));
+    for &(who, path) in PAGES {
         let mut times = [Vec::new(), Vec::new()];
-        for _ in 0..rounds {
+        for _ in 0..ROUNDS {
             for (site, times) in sites.iter().zip(&mut times) {
                 times.push(timed(site.get(who, path)).await.0);
             }
         }
         let [small, large] = times.map(median);
-        (
-            format!("{who:?} {path}, {large:.1?}"),
-            large.div_duration_f64(small),
-        )
-    };
-    report.heading(&format!(
-        "At {SANDBOXES} sandboxes and ten times as many audit entries, against a tenth (medians of {ROUNDS})"
-    ));
-    for page in PAGES {
-        let (name, ratio) = compare(page, ROUNDS).await;
-        report.target(&name, ratio, "×", 1.5);
-    }
-    for search in SEARCHES {
-        let (name, ratio) = compare(search, 3).await;
-        report.target(&name, ratio, "×", 1.5);
+        let name = format!("{who:?} {path}, {large:.1?}");
+        report.target(&name, large.div_duration_f64(small), "×", 1.5);
     }
 }

@@ -56,9 +56,6 @@ impl Filter {
 
     /// Appends a condition on `audit_entries`.
     fn push_to(&self, query: &mut QueryBuilder<Postgres>) {
-        fn given(text: &Option<String>) -> Option<&str> {
-            text.as_deref().map(str::trim).filter(|t| !t.is_empty())
-        }
         query.push("true");
         if let Some(from) = self.from {
             query.push(" AND at >= ").push_bind(from);
@@ -82,6 +79,26 @@ impl Filter {
             query.push(" AND object = ").push_bind(object);
         }
     }
+}
+
+fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().map(str::trim).filter(|t| !t.is_empty())
+}
+
+/// The chain's actors that contain `text`. It hops through the index from each actor to the next,
+/// so its cost does not grow with their entries.
+async fn actors_with(tx: &mut Tx, chain: Chain, text: &str) -> Result<Vec<String>> {
+    let actors = sqlx::query_scalar(
+        "WITH RECURSIVE known (actor) AS (
+             SELECT ''
+             UNION ALL
+             SELECT (SELECT e.actor FROM audit_entries e
+                     WHERE tenant_id = $1 AND seq IS NOT NULL AND e.actor > known.actor ORDER BY 1 LIMIT 1)
+             FROM known WHERE actor IS NOT NULL)
+         SELECT actor FROM known WHERE strpos(lower(actor), lower($2)) > 0",
+    );
+    let actors = actors.bind(chain.to_string()).bind(text);
+    Ok(actors.persistent(false).fetch_all(&mut **tx).await?)
 }
 
 impl Chain {
@@ -135,12 +152,18 @@ pub(crate) async fn search(
     seal(app).await?;
     let mut query = QueryBuilder::new("SELECT * FROM audit_entries WHERE ");
     filter.push_to(&mut query);
+    let mut tx = chain.begin(app).await?;
+    if let Some(text) = given(&filter.actor) {
+        let actors = actors_with(&mut tx, chain, text).await?;
+        query.push(" AND actor = ANY(").push_bind(actors).push(")");
+    }
     query.push(" AND tenant_id = ").push_bind(chain.to_string());
     query.push(" AND seq < ").push_bind(before);
     query.push(" ORDER BY seq DESC LIMIT ");
     query.push_bind(i64::from(limit) + 1);
-    let mut tx = chain.begin(app).await?;
-    let entries: Vec<Sealed> = query.build_query_as().fetch_all(&mut *tx).await?;
+    // Which index serves depends on the values.
+    let query = query.build_query_as().persistent(false);
+    let entries: Vec<Sealed> = query.fetch_all(&mut *tx).await?;
     drop(tx);
     // Asking for the key is itself audited, and slow while its provider is away.
     let key = match entries.iter().any(|entry| entry.content.secret.is_some()) {

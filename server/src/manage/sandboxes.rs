@@ -119,9 +119,14 @@ pub async fn search(
 ) -> Result<Page<TenantSandbox>> {
     actor.require(Right::Inspect(tenant))?;
     let (limit, (time, id)) = (page.limit()?, Created::before(page)?);
+    let text = search.q.as_deref().map(str::trim);
+    let candidates = match text {
+        Some(text) => candidates(app, tenant, text).await?,
+        None => None,
+    };
     let rows: Vec<Row> = sqlx::query_as(
         "SELECT s.*, a.name AS app, outdated(s) FROM sandboxes s JOIN apps a ON a.id = s.app_id
-         WHERE s.tenant_id = $1 AND (s.created_at, s.id) < ($2, $3)
+         WHERE s.tenant_id = $1 AND (s.created_at, s.id) < ($2, $3) AND ($11::text[] IS NULL OR s.id = ANY($11))
              AND ($5::text IS NULL OR app_id = $5) AND ($6::text IS NULL OR state = $6)
              AND ($7::boolean IS NULL OR quarantined = $7) AND ($8::text IS NULL OR parent_sandbox = $8)
              AND ($10::boolean IS NULL OR (outdated(s) <> '{}') = $10)
@@ -139,8 +144,9 @@ pub async fn search(
     .bind(search.state)
     .bind(search.quarantined)
     .bind(search.parent)
-    .bind(search.q.as_deref().map(str::trim))
+    .bind(text)
     .bind(search.outdated)
+    .bind(candidates)
     // Which index serves depends on the filters.
     .persistent(false)
     .fetch_all(&mut *app.db.tenant(tenant).await?)
@@ -149,6 +155,27 @@ pub async fn search(
     let Page { items, next } = Page::new(rows, limit, key);
     let items = describe(app, items).await?;
     Ok(Page { items, next })
+}
+
+/// The only sandboxes that can have `text`, if they are few. If they are many, reading the newest
+/// soon fills a page. It runs outside row-level security, under which `LIKE` may use no index.
+async fn candidates(app: &App, tenant: TenantId, text: &str) -> Result<Option<Vec<SandboxId>>> {
+    const MANY: u16 = 1000;
+    let literal = (text.replace('\\', r"\\").replace('%', r"\%")).replace('_', r"\_");
+    let found = sqlx::query_scalar(
+        "SELECT id FROM sandboxes WHERE tenant_id = $1 AND searched_text(id, template, metadata) LIKE lower($2)
+         UNION ALL
+         SELECT s.id FROM apps a, LATERAL (SELECT id FROM sandboxes WHERE app_id = a.id LIMIT $3) s
+         WHERE a.tenant_id = $1 AND lower(a.name) LIKE lower($2)
+         LIMIT $3",
+    )
+    .bind(tenant)
+    .bind(format!("%{literal}%"))
+    .bind(i64::from(MANY))
+    .persistent(false)
+    .fetch_all(&mut *app.db.connection().await?)
+    .await?;
+    Ok((found.len() < MANY.into()).then_some(found))
 }
 
 pub async fn get(
