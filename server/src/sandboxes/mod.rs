@@ -11,6 +11,7 @@
 //! commit. Whatever an operation did on a node without reaching that commit, the reconciler undoes.
 
 pub mod activity;
+mod blueprint;
 mod claim;
 mod connect;
 mod create;
