@@ -96,9 +96,14 @@ impl Daemon {
                 if self.identity.borrow().sandbox != Some(wake.sandbox) {
                     self.usage.take();
                 }
-                self.identity.replace(wake::apply(wake)?);
+                wake::apply(&wake)?;
+                // The files are written while the server commits the start. Nothing yields from
+                // the answer on, so the next request finds them.
+                connection.reply(Reply::Done).await?;
+                connection.flush().await?;
+                self.identity.replace(wake::write_files(wake));
                 self.startup.begin(commands);
-                Reply::Done
+                return Ok(Frame::End);
             }
             Request::SetClock { unix_micros } => wake::set_clock(unix_micros).map(done)?,
             Request::Sync => spawn_blocking(nix::unistd::sync)

@@ -33,17 +33,23 @@ pub struct Identity {
     pub env: Env,
 }
 
-pub fn apply(wake: Wake) -> Result<Identity> {
+/// Tells the kernel.
+pub fn apply(wake: &Wake) -> Result<()> {
     set_clock(wake.unix_micros)?;
     let random = File::open("/dev/urandom").at("open", "/dev/urandom")?;
     kernel::reseed(&random, wake.entropy.expose()).context("reseed the random generator")?;
-    set_host_name(wake.sandbox.as_str())?;
+    sethostname(wake.sandbox.as_str()).context("set the host name")
+}
+
+/// Tells the programs. A sandbox starts even if none of this works, as on a full disk.
+pub fn write_files(wake: Wake) -> Identity {
+    tolerate(list_in_hosts(wake.sandbox.as_str()).at("update", HOSTS));
     tolerate(trust::install(&wake.authorities));
     tolerate(publish(wake.sandbox, &wake.env).at("write", ENVIRON));
-    Ok(Identity {
+    Identity {
         sandbox: Some(wake.sandbox),
         env: wake.env,
-    })
+    }
 }
 
 /// For programs that started with the template, before there was a sandbox. Every user's commands

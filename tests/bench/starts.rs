@@ -37,15 +37,17 @@ async fn restore(bare: &Bare, files: &Files) -> Duration {
 }
 
 async fn create_cold(app: &App, bare: &Bare, boot: &Files, report: &mut Report) {
-    let (mut baseline, mut ours) = (Vec::new(), Vec::new());
+    let (mut baseline, mut ours, mut results) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds(15) {
         baseline.push(restore(bare, boot).await);
         sleep(REST).await;
         let (time, sandbox) = timed(app.create()).await;
         ours.push(time);
+        results.push(time + timed(sandbox.run("echo hello")).await.0);
         sandbox.delete().await;
     }
     compare(report, "Create without a pool", baseline, ours, 1.2);
+    report.time("Bulkhead, to the result of `echo hello`", median(results));
 }
 
 async fn create_warm(appliance: &Appliance, bare: &Bare, boot: &Files, report: &mut Report) {
