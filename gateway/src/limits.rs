@@ -46,7 +46,7 @@ impl Limits {
             dials: Semaphore::new(DIALS).into(),
             calls: Semaphore::new(CALLS),
             connections: Pace::new(200, 2000),
-            requests: Pace::new(2000, 2000),
+            requests: Pace::new(10_000, 2000),
             queries: Pace::new(200, 1000),
             certificates: Pace::new(20, 100),
             remembered_names: Pace::new(1, 100),

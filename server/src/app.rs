@@ -11,6 +11,7 @@ use bulkhead_net::{
     Identity,
     cluster::{Address, SERVER_NAME},
 };
+use bulkhead_protocol::NodeId;
 use prometheus_client::registry::Registry;
 use time::OffsetDateTime;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -20,6 +21,7 @@ use crate::{
     api::auth::RateLimits,
     audit,
     backup::import::Pending,
+    batches::Batches,
     certificates::{self, Authorities},
     connectors,
     db::Db,
@@ -51,6 +53,8 @@ pub struct Shared {
     pub keys: keys::Keys,
     pub audit: audit::Log,
     pub rate_limits: RateLimits,
+    /// Look-ups of whether a node is still enrolled.
+    pub enrolments: Batches<NodeId, (), ()>,
     pub store: SiteStore,
     pub lifecycle: Lifecycle,
     pub network_bell: epochs::Bell,
@@ -86,6 +90,7 @@ impl App {
             keys: keys::Keys::new(config.pkcs11.clone(), &mut registry),
             audit: audit::Log::open(&appliance_key, &config.dir)?,
             rate_limits: RateLimits::default(),
+            enrolments: Batches::default(),
             store: SiteStore::new(&config.store_dir, &mut registry)?,
             lifecycle: Lifecycle::new(&mut registry),
             network_bell: epochs::Bell::default(),

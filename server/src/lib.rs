@@ -14,6 +14,7 @@ mod api_keys;
 mod app;
 mod audit;
 pub mod backup;
+mod batches;
 mod certificates;
 mod commands;
 pub mod connectors;

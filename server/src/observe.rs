@@ -32,6 +32,7 @@ const QUIET_ROUTES: &[&str] = &[
     "/store",
     "/metrics",
     bulkhead_protocol::node::HEARTBEAT_PATH,
+    "/cluster/v1/gateway/call",
     "/cluster/v1/gateway/changes",
     "/cluster/v1/gateway/decisions",
     "/cluster/v1/gateway/policy",

@@ -19,6 +19,7 @@ pub(crate) mod export;
 pub(crate) mod forward;
 mod heads;
 mod read;
+mod record;
 mod reseal;
 pub(crate) mod retention;
 mod seal;
@@ -32,8 +33,6 @@ use aws_lc_rs::hmac;
 use bulkhead_kms::{ApplianceKey, Secrets};
 use bulkhead_protocol::{StoreId, TenantId};
 use serde_json::{Value, json};
-use sqlx::PgConnection;
-use time::OffsetDateTime;
 
 use self::{chain::Content, denials::Denials, heads::Heads, signing::Signer};
 pub(crate) use self::{
@@ -47,9 +46,10 @@ pub(crate) use self::{
 pub use self::{
     heads::HeadsError,
     read::{AuditEntry, ChainReport},
+    record::{record, record_alone, record_batched},
     search::Filter,
 };
-use crate::{Actor, App, Error, Result, keys, observe::RequestId};
+use crate::{App, Result, batches::Batches, keys};
 
 /// Binds an entry's encrypted part to the audit log. Its own MAC binds it to the entry.
 const SECRET_CONTEXT: &str = "audit";
@@ -63,6 +63,7 @@ pub struct Log {
     /// The heads that were last left in a bucket, and in which.
     shared: Mutex<Option<(StoreId, String)>>,
     denials: Denials,
+    commits: Batches<Chain, Content, ()>,
 }
 
 impl Log {
@@ -73,6 +74,7 @@ impl Log {
             heads: Heads::open(dir, &key.audit_signing())?.into(),
             shared: Mutex::default(),
             denials: Denials::default(),
+            commits: Batches::default(),
         })
     }
 }
@@ -147,65 +149,4 @@ impl Entry {
         let secret = Some(key.seal(SECRET_CONTEXT, secret.to_string().as_bytes())?);
         Ok(Self { secret, ..self })
     }
-}
-
-/// Adds an entry, which stands or falls with the connection's transaction.
-pub async fn record(
-    app: &App,
-    connection: &mut PgConnection,
-    chain: impl Into<Chain>,
-    actor: &Actor,
-    entry: Entry,
-) -> Result<()> {
-    let now = OffsetDateTime::now_utc();
-    let request_id = match actor {
-        Actor::App(caller) => caller.request_id,
-        _ => RequestId::current(),
-    };
-    let content = Content {
-        tenant_id: chain.into().to_string(),
-        version: chain::VERSION,
-        // PostgreSQL keeps microseconds.
-        at: now
-            .replace_microsecond(now.microsecond())
-            .map_err(Error::internal)?,
-        actor: actor.to_string(),
-        action: entry.action.to_owned(),
-        object: entry.object,
-        request_id: request_id.map(|id| id.to_string()),
-        detail: entry.detail.to_string(),
-        secret: entry.secret,
-    };
-    let mac = content.mac(&app.audit.key);
-    let secret_mac =
-        (content.secret.as_deref()).map(|secret| chain::secret_mac(&app.audit.key, &mac, secret));
-    sqlx::query(
-        "INSERT INTO audit_entries
-             (mac, tenant_id, version, at, actor, action, object, request_id, detail, secret, secret_mac)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-    )
-    .bind(mac)
-    .bind(content.tenant_id)
-    .bind(content.version)
-    .bind(content.at)
-    .bind(content.actor)
-    .bind(content.action)
-    .bind(content.object)
-    .bind(content.request_id)
-    .bind(content.detail)
-    .bind(content.secret)
-.bind(secret_mac)
-    .execute(connection)
-    .await?;
-    Ok(())
-}
-
-/// Adds an entry that has no transaction to join. It is durable after one round trip.
-pub async fn record_alone(
-    app: &App,
-    chain: impl Into<Chain>,
-    actor: &Actor,
-    entry: Entry,
-) -> Result<()> {
-    record(app, &mut *app.db.connection().await?, chain, actor, entry).await
 }

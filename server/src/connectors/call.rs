@@ -5,13 +5,15 @@
 //! this request was approved, and consent exists. All of that is read for each request, and read
 //! again after any wait.
 
+use std::sync::Arc;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bulkhead_protocol::{
     ApprovalId, NodeId, TenantId,
     gateway::{Call, MAX_HELD_BODY_BYTES, Pass, Secret, Verdict},
 };
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::{
@@ -19,6 +21,7 @@ use super::{
     choice::{Choice, Found, choose},
     consent::{self, Link},
     definition::Method,
+    facts::{Facts, Means},
     hold::{Hold, MAX_HOLDS_PER_SANDBOX, Outcome},
     record::Switch,
     tokens::Grant,
@@ -26,9 +29,6 @@ use super::{
 use crate::{
     Actor, App, Code, Error, Result,
     audit::{self, Chain, Entry},
-    keys,
-    manage::quarantine,
-    network::policy::hosted,
     people,
     sandboxes::Sandbox,
 };
@@ -52,23 +52,20 @@ struct Trace {
 
 /// It fails, rather than refuses, only if the sandbox is not the node's or the server is at fault.
 pub async fn decide(app: &App, node: NodeId, call: Call) -> Result<Verdict> {
-    let sandbox = hosted(app, node, call.sandbox).await?;
-    let mut trace = Trace::default();
-    match trace.follow(app, node, sandbox.clone(), &call).await {
+    let facts = Facts::read(app, node, call.sandbox).await?;
+    let (sandbox, mut trace) = (&facts.sandbox, Trace::default());
+    match trace.follow(app, node, facts.clone(), &call).await {
         Ok(None) => Ok(Verdict::NeedsBody),
-        Ok(Some(pass)) => {
-            trace.audit(app, &sandbox, &call, None).await?;
-            Ok(Verdict::Pass(pass))
-        }
+        Ok(Some(pass)) => Ok(Verdict::Pass(pass)),
         Err(error) if matches!(error.code, Code::Internal | Code::DatabaseUnavailable) => {
             Err(error)
         }
         Err(Error { code, detail, .. }) => {
             let kind = format!("{} {code}", sandbox.id);
             if audit::is_worth_an_entry(app, sandbox.tenant_id.into(), "tool.deny_more", kind) {
-                trace.audit(app, &sandbox, &call, Some(code)).await?;
+                trace.audit_refusal(app, sandbox, &call, code).await?;
                 if let (Some(connector), Some(url)) = (&trace.connector, &trace.consent_url) {
-                    consent::announce_need(app, &sandbox, connector, url).await?;
+                    consent::announce_need(app, sandbox, connector, url).await?;
                 }
             }
             Ok(Verdict::Refuse {
@@ -81,41 +78,38 @@ pub async fn decide(app: &App, node: NodeId, call: Call) -> Result<Verdict> {
 }
 
 impl Trace {
-    /// `None` if it needs the body.
+    /// `None` if it needs the body. A pass is in the audit log when this returns.
     async fn follow(
         &mut self,
         app: &App,
         node: NodeId,
-        mut sandbox: Sandbox,
+        mut facts: Arc<Facts>,
         call: &Call,
     ) -> Result<Option<Pass>> {
-        let (tenant, body) = (sandbox.tenant_id, body(call)?);
+        let body = body(call)?;
         let (mut vouched, mut renewed) = (None, None);
         for round in 0..MAX_ROUNDS {
             if round > 0 {
-                sandbox = hosted(app, node, sandbox.id).await?;
+                facts = Facts::read(app, node, call.sandbox).await?;
             }
-            let mut db = app.db.lookup().await?;
-            quarantine::check(&mut db, tenant, sandbox.app_id, Some(sandbox.id)).await?;
-            let connectors = usable(app, &mut db, tenant, Some(&sandbox)).await?;
-            drop(db);
-            let key = keys::secrets(app, tenant).await?;
-            let Some(choice) = self.note(choose(&connectors, call, body.as_deref())?)? else {
+            let sandbox = &facts.sandbox;
+            let Means { connectors, key } = facts.means.as_ref().map_err(Error::clone)?;
+            let Some(choice) = self.note(choose(connectors, call, body.as_deref())?)? else {
                 return Ok(None);
             };
             if choice.connector.needs_consent() && vouched.is_none() {
-                vouched = Some(is_vouched_for(app, &sandbox).await?);
+                vouched = Some(is_vouched_for(app, sandbox).await?);
                 continue;
             }
             let is_vouched = vouched == Some(true);
-            let consent = self.consent(app, &sandbox, &choice, is_vouched).await?;
+            let consent = self.consent(app, sandbox, &choice, is_vouched).await?;
 
             let subject = (choice.connector.era.clone(), choice.tool.clone());
             if choice.switch == Switch::Ask && self.approved.as_ref() != Some(&subject) {
                 if body.is_none() {
                     return Ok(None);
                 }
-                self.hold(app, &sandbox, &choice, call).await?;
+                self.hold(app, sandbox, &choice, call).await?;
                 (self.approved, vouched, renewed) = (Some(subject), None, None);
                 continue;
             }
@@ -126,15 +120,19 @@ impl Trace {
                 _ => consent,
             };
             let secret = match grant {
-                None => connector.secret(&key)?,
-                Some(grant) if grant.is_fresh || renewed == Some(grant.id) => grant.token(&key)?,
+                None => connector.secret(key)?,
+                Some(grant) if grant.is_fresh || renewed == Some(grant.id) => grant.token(key)?,
                 Some(grant) => {
                     renewed = Some(grant.id);
                     grant.renew(app, connector).await?;
                     continue;
                 }
             };
-            return pass(&choice, secret).map(Some);
+            let pass = pass(&choice, secret)?;
+            let entry = Entry::new("tool.call", sandbox.id).detail(self.detail(sandbox, call));
+            let entry = entry.sealed(key, &request_line(call))?;
+            audit::record_batched(app, sandbox.tenant_id.into(), &Actor::System, entry).await?;
+            return Ok(Some(pass));
         }
         let detail = "the connector keeps changing; try again";
         Err(Error::new(Code::ConnectorUnavailable, detail))
@@ -222,30 +220,35 @@ impl Trace {
         }
     }
 
-    async fn audit(
+    async fn audit_refusal(
         &self,
         app: &App,
         sandbox: &Sandbox,
         call: &Call,
-        refusal: Option<Code>,
+        code: Code,
     ) -> Result<()> {
+        let mut detail = self.detail(sandbox, call);
+        detail["code"] = json!(code);
+        let mut entry = Entry::new("tool.deny", sandbox.id).detail(detail);
+        if !matches!(code, Code::KeyRevoked | Code::KeyUnavailable) {
+            entry = (entry.secret(app, sandbox.tenant_id, &request_line(call))).await?;
+        }
+        audit::record_alone(app, sandbox.tenant_id, &Actor::System, entry).await
+    }
+
+    fn detail(&self, sandbox: &Sandbox, call: &Call) -> Value {
         let mut detail = json!(self);
         detail["app"] = json!(sandbox.app_id);
         detail["user"] = json!(sandbox.access.person_id);
         detail["host"] = json!(format!("{}:{}", call.host, call.port));
-        if let Some(code) = refusal {
-            detail["code"] = json!(code);
-        }
-        let action = refusal.map_or("tool.call", |_| "tool.deny");
-        let mut entry = Entry::new(action, sandbox.id).detail(detail);
-        if !matches!(refusal, Some(Code::KeyRevoked | Code::KeyUnavailable)) {
-            let path = call.path.split(['?', '#']).next().unwrap_or_default();
-            let request = format!("{:.20} {path:.MAX_AUDITED_PATH_CHARS$}", call.method);
-            let secret = json!({ "request": request });
-            entry = entry.secret(app, sandbox.tenant_id, &secret).await?;
-        }
-        audit::record_alone(app, sandbox.tenant_id, &Actor::System, entry).await
+        detail
     }
+}
+
+/// What the audit log keeps under the tenant's key.
+fn request_line(call: &Call) -> Value {
+    let path = call.path.split(['?', '#']).next().unwrap_or_default();
+    json!({ "request": format!("{:.20} {path:.MAX_AUDITED_PATH_CHARS$}", call.method) })
 }
 
 async fn is_vouched_for(app: &App, sandbox: &Sandbox) -> Result<bool> {

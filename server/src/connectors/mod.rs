@@ -17,6 +17,7 @@ pub mod consent;
 mod credential;
 pub mod definition;
 mod discovery;
+mod facts;
 pub(crate) mod hold;
 pub mod manage;
 mod oauth;
@@ -25,9 +26,9 @@ mod sealed;
 mod tokens;
 mod view;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use bulkhead_protocol::{GrantId, PersonId, TenantId};
+use bulkhead_protocol::{GrantId, NodeId, PersonId, SandboxId, TenantId};
 
 pub(crate) use self::{access::endpoints, call::explain, sealed::reseal};
 pub use self::{
@@ -36,7 +37,7 @@ pub use self::{
     record::Switch,
     view::{AuthInfo, AuthKind, Builtin, ConnectorInfo, ToolInfo, builtins},
 };
-use crate::{Actor, App, Person, Result, Right, lifecycle::Turns, run::every};
+use crate::{Actor, App, Person, Result, Right, batches::Batches, lifecycle::Turns, run::every};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -45,6 +46,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Memory {
     renewals: Turns<GrantId>,
     definitions: record::Parsed,
+    readings: Batches<(NodeId, SandboxId), (), Arc<facts::Facts>>,
 }
 
 /// Never returns. Every server runs these.

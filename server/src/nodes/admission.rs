@@ -30,6 +30,12 @@ pub(super) fn unknown() -> Error {
 
 /// It is asked for every request, so a revocation holds at once on every server.
 pub(crate) async fn require_enrolled(app: &App, node: NodeId) -> Result<()> {
+    let own = app.clone();
+    let look_up = move |_| look_up_enrolment(own.clone(), node);
+    app.enrolments.join(node, (), look_up).await
+}
+
+async fn look_up_enrolment(app: App, node: NodeId) -> Result<()> {
     let query = sqlx::query_scalar("SELECT revoked_at IS NOT NULL FROM nodes WHERE id = $1");
     let query = query.bind(node);
     match query.fetch_optional(&mut *app.db.lookup().await?).await? {
