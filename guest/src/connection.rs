@@ -1,16 +1,25 @@
 //! The daemon's end of one operation.
 
-use std::io;
+use std::io::{self, PipeReader};
 
 use bulkhead_protocol::guest::{
     Codec, Failure, FailureKind, Frame, FrameError, MAX_DATA_BYTES, Reply, Request, data_header,
 };
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
-use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio::{
+    io::{AsyncWriteExt, Interest},
+    net::TcpStream,
+};
 use tokio_util::codec::Framed;
 
-use crate::failure::{Result, invalid};
+use crate::{
+    failure::{Context, Result, invalid},
+    kernel,
+};
+
+/// Each read, write and trip to another thread has its price, and frames may be small.
+const BATCH_BYTES: usize = 2 * MAX_DATA_BYTES;
 
 #[derive(Debug)]
 pub struct Connection(Framed<TcpStream, Codec<Request>>);
@@ -36,19 +45,40 @@ impl Connection {
         }
     }
 
+    /// The next frames of an upload, and whether they are its last.
+    pub async fn batch(&mut self) -> Result<(Vec<Bytes>, bool)> {
+        // The last batch has been dropped, so this takes its place, whose pages are mapped.
+        let buffer = self.0.read_buffer_mut();
+        buffer.reserve((BATCH_BYTES + MAX_DATA_BYTES / 2).saturating_sub(buffer.len()));
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES {
+            let Some(data) = self.data().await? else {
+                return Ok((batch, true));
+            };
+            bytes += data.len() + size_of::<Bytes>();
+            batch.push(data);
+        }
+        Ok((batch, false))
+    }
+
     /// Queues a frame, so that neighbours leave in one packet.
     pub async fn queue(&mut self, frame: Frame<Reply>) -> Result<()> {
         self.0.feed(frame).await.map_err(broken)
     }
 
-    /// Sends bytes in bulk, without the copy that queueing them would make.
-    pub async fn send(&mut self, data: &[u8]) -> Result<()> {
+    /// Sends `bytes` that are waiting in a pipe.
+    pub async fn drain(&mut self, pipe: &PipeReader, mut bytes: usize) -> Result<()> {
         self.flush().await?;
-        for piece in data.chunks(MAX_DATA_BYTES) {
-            let header = data_header(piece.len()).map_err(broken)?;
-            let mut frame = Buf::chain(&header[..], piece);
-            let sent = self.0.get_mut().write_all_buf(&mut frame).await;
-            sent.map_err(|error| broken(error.into()))?;
+        let stream = self.0.get_mut();
+        while bytes > 0 {
+            let mut left = bytes.min(MAX_DATA_BYTES);
+            bytes -= left;
+            let header = data_header(left).map_err(broken)?;
+            stream.write_all(&header).await.context("send")?;
+            while left > 0 {
+                let splice = || Ok(kernel::splice(pipe, &*stream, left)?);
+                left -= (stream.async_io(Interest::WRITABLE, splice).await).context("send")?;
+            }
         }
         Ok(())
     }

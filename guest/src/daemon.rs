@@ -1,6 +1,8 @@
 //! Accepts connections, and hands each request to the module that carries it out.
 
-use std::{cell::RefCell, collections::BTreeMap, convert::Infallible, rc::Rc, time::Duration};
+use std::{
+    cell::RefCell, collections::BTreeMap, convert::Infallible, fs::File, rc::Rc, time::Duration,
+};
 
 use bulkhead_protocol::guest::{CommandSpec, Failure, FailureKind, Frame, Reply, Request};
 use tokio::{
@@ -28,6 +30,8 @@ const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Daemon {
     commands: Rc<Commands>,
     identity: RefCell<Identity>,
+    /// Opened before the workload could replace it.
+    random: File,
     watchers: file::Watchers,
     usage: RefCell<Rc<crate::usage::History>>,
     startup: Startup,
@@ -40,6 +44,7 @@ impl Daemon {
     pub async fn start() -> Result<Rc<Self>> {
         let commands = Commands::new(Workload::create()?)?;
         wake::set_host_name("sandbox")?;
+        let random = File::open("/dev/urandom").at("open", "/dev/urandom")?;
         tolerate(trust::prepare());
         tolerate(image::prepare());
         tolerate(warm_up(&commands).await);
@@ -47,6 +52,7 @@ impl Daemon {
         Ok(Rc::new(Self {
             commands,
             identity: RefCell::default(),
+            random,
             watchers: file::Watchers::default(),
             usage: RefCell::default(),
             startup: Startup::default(),
@@ -96,7 +102,7 @@ impl Daemon {
                 if self.identity.borrow().sandbox != Some(wake.sandbox) {
                     self.usage.take();
                 }
-                wake::apply(&wake)?;
+                wake::apply(&wake, &self.random)?;
                 // The files are written while the server commits the start. Nothing yields from
                 // the answer on, so the next request finds them.
                 connection.reply(Reply::Done).await?;

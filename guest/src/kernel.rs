@@ -72,6 +72,15 @@ pub fn reseed(random: &File, seed: &[u8; 32]) -> nix::Result<()> {
     unsafe { ioctl::reseed(random.as_raw_fd()) }.map(drop)
 }
 
+/// Moves up to `bytes` into or out of a pipe, by reference to their pages. It never waits for the pipe.
+pub fn splice(from: impl AsFd, to: impl AsFd, bytes: usize) -> nix::Result<usize> {
+    let (from, to) = (from.as_fd().as_raw_fd(), to.as_fd().as_raw_fd());
+    let here = std::ptr::null_mut();
+    // SAFETY: both descriptors are open, and the kernel accepts null offsets.
+    let moved = unsafe { libc::splice(from, here, to, here, bytes, libc::SPLICE_F_NONBLOCK) };
+    Errno::result(moved).map(isize::cast_unsigned)
+}
+
 /// Forgets the cached blocks of a drive.
 pub fn flush_buffers(drive: &File) -> nix::Result<()> {
     // SAFETY: the request takes no argument.

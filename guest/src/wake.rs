@@ -33,11 +33,10 @@ pub struct Identity {
     pub env: Env,
 }
 
-/// Tells the kernel.
-pub fn apply(wake: &Wake) -> Result<()> {
+/// Tells the kernel. `random` is its generator's device.
+pub fn apply(wake: &Wake, random: &File) -> Result<()> {
     set_clock(wake.unix_micros)?;
-    let random = File::open("/dev/urandom").at("open", "/dev/urandom")?;
-    kernel::reseed(&random, wake.entropy.expose()).context("reseed the random generator")?;
+    kernel::reseed(random, wake.entropy.expose()).context("reseed the random generator")?;
     sethostname(wake.sandbox.as_str()).context("set the host name")
 }
 

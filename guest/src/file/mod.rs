@@ -1,6 +1,7 @@
 //! File operations. Each runs on a spare thread that has taken on the user's identity, so the
 //! kernel decides what is allowed and a slow disk holds up nothing else.
 
+mod download;
 mod entry;
 mod labels;
 mod upload;
@@ -9,14 +10,13 @@ mod watchers;
 
 use std::{
     fs::{self, File, OpenOptions, Permissions},
-    io::{self, Read, Take},
+    io,
     os::unix::fs::{OpenOptionsExt, PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use bulkhead_protocol::guest::{FileEntry, FileKind, FileOperation, Frame, MAX_DATA_BYTES, Reply};
-use bytes::Bytes;
+use bulkhead_protocol::guest::{FileKind, FileOperation, Frame, Reply};
 use nix::libc;
 use tokio::task::spawn_blocking;
 
@@ -28,9 +28,6 @@ use crate::{
     failure::{Context, Result, invalid},
     kernel,
 };
-
-/// Each read of a download costs a change of thread and of user.
-const CHUNK_BYTES: usize = 4 * MAX_DATA_BYTES;
 
 /// A path, and who acts on it.
 #[derive(Debug)]
@@ -81,7 +78,11 @@ pub async fn serve(
     connection: &mut Connection,
 ) -> Result<Frame<Reply>> {
     match operation {
-        FileOperation::Read => return download(&subject, connection).await.map(|()| Frame::End),
+        FileOperation::Read => {
+            return download::send(&subject, connection)
+                .await
+                .map(|()| Frame::End);
+        }
         FileOperation::Stat => {
             let entry = subject
                 .as_user(|it| entry::describe(&it.path, &it.accounts))
@@ -153,36 +154,6 @@ pub async fn serve(
     Ok(Frame::Message(Reply::Done))
 }
 
-async fn download(subject: &Arc<Subject>, connection: &mut Connection) -> Result<()> {
-    let (entry, mut file, mut chunk) = subject.as_user(begin_download).await?;
-    connection.reply(Reply::Entry(entry)).await?;
-    while chunk.len() == CHUNK_BYTES {
-        connection.send(&chunk).await?;
-        let read = move |it: &Subject| Ok((read_chunk(&mut file, &it.path, chunk)?, file));
-        (chunk, file) = subject.as_user(read).await?;
-    }
-    connection.queue(Frame::Data(chunk.into())).await
-}
-
-fn begin_download(subject: &Subject) -> Result<(FileEntry, Take<File>, Vec<u8>)> {
-    let path = &subject.path;
-    let mut entry = entry::describe(path, &subject.accounts)?;
-    let file = open_regular(path)?;
-    entry.kind = FileKind::File;
-    entry.bytes = file.metadata().at("read", path)?.len();
-    // A growing file ends where it ended at first. Files in /proc claim to be empty.
-    let mut file = file.take(if entry.bytes == 0 {
-        u64::MAX
-    } else {
-        entry.bytes
-    });
-    let chunk = read_chunk(&mut file, path, Vec::with_capacity(CHUNK_BYTES))?;
-    if chunk.len() < CHUNK_BYTES {
-        entry.bytes = chunk.len() as u64;
-    }
-    Ok((entry, file, chunk))
-}
-
 /// Refuses pipes and devices, which may never end.
 fn open_regular(path: &Path) -> Result<File> {
     require_regular(&fs::metadata(path).at("read", path)?, path)?;
@@ -202,24 +173,15 @@ fn require_regular(metadata: &fs::Metadata, path: &Path) -> Result<()> {
     }
 }
 
-/// Only the last chunk is short. It takes the place of the one before, whose pages are mapped.
-fn read_chunk(file: impl Read, path: &Path, mut chunk: Vec<u8>) -> Result<Vec<u8>> {
-    chunk.clear();
-    file.take(CHUNK_BYTES as u64)
-        .read_to_end(&mut chunk)
-        .at("read", path)?;
-    Ok(chunk)
-}
-
 async fn receive(
     subject: &Arc<Subject>,
     mut upload: Upload,
     connection: &mut Connection,
 ) -> Result<()> {
     loop {
-        let (batch, last) = next_batch(connection).await?;
+        let (batch, last) = connection.batch().await?;
         let append = move |_: &Subject| {
-            batch.iter().try_for_each(|data| upload.append(&data[..]))?;
+            upload.append_all(&batch)?;
             if last {
                 upload.commit()?;
             }
@@ -230,19 +192,6 @@ async fn receive(
             return upload.restore_owner();
         }
     }
-}
-
-/// Gathers small frames, since each trip to another thread has its price. Says if they are the last.
-async fn next_batch(connection: &mut Connection) -> Result<(Vec<Bytes>, bool)> {
-    let (mut batch, mut bytes) = (Vec::new(), 0);
-    while bytes < MAX_DATA_BYTES {
-        let Some(data) = connection.data().await? else {
-            return Ok((batch, true));
-        };
-        bytes += data.len().max(1);
-        batch.push(data);
-    }
-    Ok((batch, false))
 }
 
 /// The mode comes last, since a change of owner clears its setuid bit.

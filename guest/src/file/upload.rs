@@ -5,7 +5,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File, Metadata, OpenOptions, Permissions},
-    io::{self, Read},
+    io::{self, IoSlice, Read, Write},
     os::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
@@ -17,6 +17,7 @@ use bulkhead_protocol::{
     guest::{Failure, FailureKind},
     random_bytes,
 };
+use bytes::Bytes;
 use nix::{
     errno::Errno,
     fcntl::{AT_FDCWD, AtFlags},
@@ -87,6 +88,20 @@ impl Upload {
         io::copy(&mut data, &mut self.file)
             .at("write", &self.target)
             .map(drop)
+    }
+
+    pub fn append_all(&mut self, pieces: &[Bytes]) -> Result<()> {
+        let filled = pieces.iter().filter(|piece| !piece.is_empty());
+        let mut slices = Vec::from_iter(filled.map(|piece| IoSlice::new(piece)));
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            let written = match self.file.write_vectored(rest) {
+                Ok(0) => Err(io::ErrorKind::WriteZero.into()),
+                written => written,
+            };
+            IoSlice::advance_slices(&mut rest, written.at("write", &self.target)?);
+        }
+        Ok(())
     }
 
     pub fn commit(&mut self) -> Result<()> {
