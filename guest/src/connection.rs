@@ -49,16 +49,20 @@ impl Connection {
     pub async fn batch(&mut self) -> Result<(Vec<Bytes>, bool)> {
         // The last batch has been dropped, so this takes its place, whose pages are mapped.
         let buffer = self.0.read_buffer_mut();
-        buffer.reserve((BATCH_BYTES + MAX_DATA_BYTES / 2).saturating_sub(buffer.len()));
+        buffer.reserve((BATCH_BYTES + MAX_DATA_BYTES).saturating_sub(buffer.len()));
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        while bytes < BATCH_BYTES {
+        loop {
             let Some(data) = self.data().await? else {
                 return Ok((batch, true));
             };
             bytes += data.len() + size_of::<Bytes>();
+            // What stays in the buffer has to be moved, so frames that are there come along.
+            let has_another = self.0.read_buffer().len() > data.len() && bytes < 2 * BATCH_BYTES;
             batch.push(data);
+            if bytes >= BATCH_BYTES && !has_another {
+                return Ok((batch, false));
+            }
         }
-        Ok((batch, false))
     }
 
     /// Queues a frame, so that neighbours leave in one packet.

@@ -4,7 +4,7 @@ use std::{
     cell::RefCell, collections::BTreeMap, convert::Infallible, fs::File, rc::Rc, time::Duration,
 };
 
-use bulkhead_protocol::guest::{CommandSpec, Failure, FailureKind, Frame, Reply, Request};
+use bulkhead_protocol::guest::{CommandSpec, Failure, FailureKind, Frame, Reply, Request, Wake};
 use tokio::{
     net::TcpListener,
     task::{AbortHandle, spawn_blocking, spawn_local},
@@ -98,17 +98,11 @@ impl Daemon {
             }
             Request::Rehearse => warm_up(commands).await.map(done)?,
             Request::Wake(wake) => {
-                self.drop_connections_before(serial);
-                if self.identity.borrow().sandbox != Some(wake.sandbox) {
-                    self.usage.take();
-                }
-                wake::apply(&wake, &self.random)?;
-                // The files are written while the server commits the start. Nothing yields from
-                // the answer on, so the next request finds them.
+                // The guest wakes while the server commits its start. Nothing yields from the
+                // answer on, so no request finds it half awake.
                 connection.reply(Reply::Done).await?;
                 connection.flush().await?;
-                self.identity.replace(wake::write_files(wake));
-                self.startup.begin(commands);
+                self.wake(serial, wake);
                 return Ok(Frame::End);
             }
             Request::SetClock { unix_micros } => wake::set_clock(unix_micros).map(done)?,
@@ -183,6 +177,19 @@ impl Daemon {
             }
         };
         Ok(Frame::Message(reply))
+    }
+
+    fn wake(&self, serial: u64, wake: Wake) {
+        self.drop_connections_before(serial);
+        if self.identity.borrow().sandbox != Some(wake.sandbox) {
+            self.usage.take();
+        }
+        match wake::apply(wake, &self.random) {
+            Ok(identity) => *self.identity.borrow_mut() = identity,
+            // It must not go on with the randomness of its clones.
+            Err(failure) => crate::halt(failure),
+        }
+        self.startup.begin(&self.commands);
     }
 
     /// The limit never stands in the way of the node, or of ending the work that reached it.

@@ -21,6 +21,7 @@ mod workload;
 
 use std::{convert::Infallible, process::ExitCode};
 
+use bulkhead_protocol::guest::Failure;
 use nix::sys::reboot::{RebootMode, reboot};
 use tokio::{runtime, task::LocalSet};
 
@@ -39,11 +40,16 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let Err(failure) = run();
+    halt(failure)
+}
+
+/// Ends the VM.
+fn halt(failure: Failure) -> ! {
     report(failure);
     // The VMM exits when its guest reboots.
     let Err(errno) = reboot(RebootMode::RB_AUTOBOOT);
     report(format_args!("cannot reboot: {errno}"));
-    ExitCode::FAILURE
+    std::process::exit(1)
 }
 
 fn run() -> Result<Infallible> {

@@ -33,22 +33,17 @@ pub struct Identity {
     pub env: Env,
 }
 
-/// Tells the kernel. `random` is its generator's device.
-pub fn apply(wake: &Wake, random: &File) -> Result<()> {
+/// `random` is the device of the kernel's generator.
+pub fn apply(wake: Wake, random: &File) -> Result<Identity> {
     set_clock(wake.unix_micros)?;
     kernel::reseed(random, wake.entropy.expose()).context("reseed the random generator")?;
-    sethostname(wake.sandbox.as_str()).context("set the host name")
-}
-
-/// Tells the programs. A sandbox starts even if none of this works, as on a full disk.
-pub fn write_files(wake: Wake) -> Identity {
-    tolerate(list_in_hosts(wake.sandbox.as_str()).at("update", HOSTS));
+    set_host_name(wake.sandbox.as_str())?;
     tolerate(trust::install(&wake.authorities));
     tolerate(publish(wake.sandbox, &wake.env).at("write", ENVIRON));
-    Identity {
+    Ok(Identity {
         sandbox: Some(wake.sandbox),
         env: wake.env,
-    }
+    })
 }
 
 /// For programs that started with the template, before there was a sandbox. Every user's commands

@@ -27,6 +27,12 @@ async fn main() -> ExitCode {
     let names = Vec::from_iter(std::env::args().skip(1));
     let is_named = |name: &&str| names.iter().any(|chosen| chosen == name);
     let mut chosen = Vec::from_iter(ALL.into_iter().filter(is_named));
+    // cargo adds `--bench`, and `placement` is run by another program.
+    let is_known = |name: &str| ALL.contains(&name) || ["--bench", "placement"].contains(&name);
+    if let Some(unknown) = names.iter().find(|name| !is_known(name)) {
+        eprintln!("`{unknown}` is no benchmark; there are `placement` and {ALL:?}");
+        return ExitCode::from(2);
+    }
     if chosen.is_empty() {
         chosen.extend(ALL);
     }

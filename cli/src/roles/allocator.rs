@@ -1,6 +1,22 @@
+//! Keeps glibc from sitting on memory that a role has freed.
+
 #![allow(unsafe_code)]
 
-use nix::libc::{M_ARENA_MAX, mallopt};
+use std::time::Duration;
+
+use nix::libc::{M_ARENA_MAX, malloc_trim, mallopt};
+use tokio::time::sleep;
+
+const TRIM_INTERVAL: Duration = Duration::from_secs(2);
+
+/// By itself, glibc returns only what lies at the end of a heap.
+pub async fn keep_trimming() {
+    loop {
+        sleep(TRIM_INTERVAL).await;
+        // SAFETY: the call takes no pointer, and is valid at any time.
+        unsafe { malloc_trim(0) };
+    }
+}
 
 /// glibc gives nearly every thread an arena, and each keeps the megabyte buffers that a transfer
 /// has freed in it. Threads cache small blocks themselves, so sharing arenas costs little.

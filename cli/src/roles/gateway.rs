@@ -41,5 +41,5 @@ pub fn run(dir: &DataDir, role: &RoleOptions) -> Result<()> {
 
     let relay = relay_socket(&inner_dir()?.node());
     let serving = bulkhead_gateway::run(orders, relay, CancellationToken::new());
-    Ok(tokio::runtime::Runtime::new()?.block_on(serving)?)
+    Ok(super::runtime()?.block_on(serving)?)
 }

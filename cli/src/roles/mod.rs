@@ -48,3 +48,9 @@ impl RoleOptions {
         Ok(())
     }
 }
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    runtime.spawn(allocator::keep_trimming());
+    Ok(runtime)
+}

@@ -59,7 +59,7 @@ impl Node {
         self.guests.settle(&config);
         let settings = &config.node;
         let listen = self.listen.or(settings.address);
-        let outcome = tokio::runtime::Runtime::new()?.block_on(async {
+        let outcome = super::runtime()?.block_on(async {
             let stop = stop_token()?;
             let identity = valid_identity(dir, &config).await?;
             let server = (self.server).unwrap_or_else(|| server_address(&identity, &config));
@@ -89,7 +89,7 @@ impl Node {
         });
         // No server will ask for these VMs again, nor renew their tenants' key leases.
         if outcome.as_ref().is_err_and(is_revoked) {
-            tokio::runtime::Runtime::new()?.block_on(bulkhead_node::tear_down(&dir.node()))?;
+            super::runtime()?.block_on(bulkhead_node::tear_down(&dir.node()))?;
         }
         outcome
     }

@@ -66,7 +66,7 @@ impl Server {
             sandbox_domain,
             certificate,
         };
-        tokio::runtime::Runtime::new()?.block_on(async {
+        super::runtime()?.block_on(async {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             let (portal, stop) = (bulkhead_web::router, stop_token()?);
             Ok(bulkhead_server::run(config, portal, listener, stop).await?)

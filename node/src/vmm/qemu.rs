@@ -177,7 +177,7 @@ impl Vmm for Qemu {
     }
 
     async fn connect(&self, jail: &Jail, process: &Process) -> Result<Box<dyn Machine>> {
-        let qmp = Qmp::negotiate(process.connect(&jail.root(), jail::SOCKET).await?).await?;
+        let qmp = Qmp::greet(process.connect(&jail.root(), jail::SOCKET).await?).await?;
         Ok(Box::new(Monitor {
             qmp,
             jail: jail.clone(),
