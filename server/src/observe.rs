@@ -24,7 +24,7 @@ use tracing::{Instrument, field::Empty};
 
 use crate::{App, Error, Result, ports::Relayed};
 
-/// Polled by machines all day, and so logged only when they fail.
+/// Machines call these all day, so only failures are logged.
 const QUIET_ROUTES: &[&str] = &[
     "/healthz",
     "/nodes",
