@@ -48,6 +48,7 @@ rm -r "$work/disk"
 # Emulation is slow at bytewise string copies (erms), at a fifth level of page tables, and at
 # translating each program again for every random address.
 qemu=$lab/qemu/usr
+failure=
 timeout --foreground "$deadline" "$qemu/bin/qemu-system-x86_64" -L "$qemu/share/qemu" -L "$qemu/share/seabios" \
     -M q35 -accel tcg -cpu max,erms=off,la57=off -smp 2 -m 6G -nodefaults -nic none -display none -no-reboot \
     -kernel "$lab/vmlinuz" \
@@ -55,17 +56,22 @@ timeout --foreground "$deadline" "$qemu/bin/qemu-system-x86_64" -L "$qemu/share/
     -drive "file=$lab/root.ext4,format=raw,if=none,id=root,snapshot=on" -device nvme,drive=root,serial=root \
     -drive "file=$work/disk.ext4,format=raw,if=virtio,cache=unsafe,discard=unmap" \
     -serial "file:$work/console" -serial stdio -serial "file:$work/status" </dev/null | tee "$work/output" ||
-    echo "lab: QEMU failed, or the deadline of $deadline passed" >&2
+    failure="QEMU failed, or the deadline of $deadline passed"
+[[ -z $failure ]] || echo "lab: $failure" >&2
 
 status=$(tr -cd 0-9 <"$work/status")
 [[ $status == 0 ]] && exit
 [[ -n $status ]] || tail -n 40 "$work/console" >&2
 
-# QEMU's emulation of AMD-V now and then crashes the lab's own kernel, or kills a guest. A run that
-# shows either gets a fresh VM; a steady fault of ours fails every one.
+# QEMU's emulation of AMD-V now and then resets the lab without a word, crashes its kernel, or kills
+# a guest. Such a run gets a fresh VM; a steady fault of ours fails every one.
+has_crashed() {
+    [[ -z $status && -z $failure ]] ||
+        grep -qE 'Kernel panic|the last VM to die|a template did not boot' "$work/console" "$work/output"
+}
+
 attempt=${LAB_ATTEMPT:-1}
-crashes='Kernel panic|the last VM to die|a template did not boot'
-if ((attempt < 5)) && grep -qE "$crashes" "$work/console" "$work/output"; then
+if ((attempt < 5)) && has_crashed; then
     echo "lab: a kernel crashed under the emulator in attempt $attempt of 5;" \
         "the tests that have not passed run again" >&2
     mapfile -t passed < <(sed -nE 's/^test (\S+) \.\.\. (\x1b\[32m)?ok\b.*/--skip=\1/p' "$work/output")
