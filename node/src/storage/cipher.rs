@@ -102,6 +102,8 @@ pub struct StorageDaemon {
 impl StorageDaemon {
     const PROGRAM: &str = "qemu-storage-daemon";
     const MONITOR: &str = "monitor";
+    /// Written once the export is there.
+    const PID_FILE: &str = "pid";
 
     /// The file over which the daemon mounts the clear bytes.
     fn export(&self) -> PathBuf {
@@ -141,14 +143,11 @@ impl StorageDaemon {
                 ),
             ])
             .args(["--monitor", "chardev=monitor"])
+            .args(["--pidfile", Self::PID_FILE])
             .stdin(passphrase)
             .stdout(Stdio::null())
             .stderr(File::create(self.log()).on("make", &self.log())?);
         Ok(command)
-    }
-
-    async fn monitor(&self, daemon: &Process) -> Result<Qmp> {
-        Qmp::negotiate(daemon.connect(&self.dir, Self::MONITOR).await?).await
     }
 }
 
@@ -157,11 +156,13 @@ impl Cipher for StorageDaemon {
     async fn unlock(&self, file: &Path, key: &Key) -> Result<Unlocked> {
         files::ensure_dir(&self.dir)?;
         files::open_writable(&self.export())?;
+        let pid_file = self.dir.join(Self::PID_FILE);
+        files::remove_file(&pid_file)?;
         self.cgroup.create()?;
         let (command, cgroup) = (self.command(file, key)?, self.cgroup.clone());
         let daemon = blocking(move || Process::spawn(command, &cgroup, || Ok(()))).await?;
-        // The monitor comes last on the command line, so the export is there once it answers.
-        if let Err(error) = self.monitor(&daemon).await {
+        // Asking the monitor instead would now and then hang or crash a daemon that is starting.
+        if let Err(error) = daemon.wait_for_file(&pid_file).await {
             daemon.kill().await?;
             let message = format!("{}: {}", error.for_log(), files::tail(&self.log()));
             return Err(Error::Program {
@@ -198,7 +199,7 @@ impl Cipher for StorageDaemon {
         let daemon = self.cgroup.process().ok_or(Error::ContainerClosing)?;
         let export = self.export();
         let size = length(&export)? + by_bytes;
-        self.monitor(&daemon)
+        Qmp::negotiate(daemon.connect(&self.dir, Self::MONITOR).await?)
             .await?
             .execute(
                 "block_resize",

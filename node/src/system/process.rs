@@ -131,20 +131,35 @@ impl Process {
     /// Connects to the socket `name` in `dir` once this process listens on it.
     pub async fn connect(&self, dir: &Path, name: &str) -> Result<UnixStream> {
         let opened = files::open(dir)?;
-        let started = Instant::now();
-        let stream = loop {
-            match UnixStream::connect(files::short_path(&opened, name)).await {
-                Err(_) if !self.has_exited() && started.elapsed() < PATIENCE => {
-                    sleep(poll_interval(started)).await
-                }
-                result => break result.on("connect to", &dir.join(name))?,
-            }
-        };
+        let connect = || UnixStream::connect(files::short_path(&opened, name));
+        let stream = (self.once_ready(connect).await).on("connect to", &dir.join(name))?;
         // A VMM owns its jail, and could leave a link to some other socket there.
         let listener = stream.peer_cred().to("identify a socket's listener")?.pid();
         if listener != Some(self.pid.as_raw()) {
             return Err(Errno::EPERM).on("trust", &dir.join(name));
         }
         Ok(stream)
+    }
+
+    /// Returns once this process has made the file.
+    pub async fn wait_for_file(&self, path: &Path) -> Result<()> {
+        let look = || std::future::ready(path.metadata().map(drop));
+        self.once_ready(look).await.on("wait for", path)
+    }
+
+    /// Tries until `attempt` succeeds, this process exits, or it has had long enough.
+    async fn once_ready<T, F>(&self, attempt: impl Fn() -> F) -> io::Result<T>
+    where
+        F: Future<Output = io::Result<T>>,
+    {
+        let started = Instant::now();
+        loop {
+            match attempt().await {
+                Err(_) if !self.has_exited() && started.elapsed() < PATIENCE => {
+                    sleep(poll_interval(started)).await
+                }
+                result => return result,
+            }
+        }
     }
 }
