@@ -9,7 +9,7 @@ use bulkhead_protocol::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     net::TcpStream,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +24,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// A guest that ignores connections must not use up the node's file descriptors.
 const MAX_OPEN_ATTEMPTS: usize = 10;
+/// A guest's clock is behind by as long as the time took to reach it, so a slow one is told again.
+const MAX_CLOCK_LAG: Duration = Duration::from_millis(500);
+const MAX_CLOCK_SETTINGS: usize = 3;
 
 #[derive(Debug, Clone)]
 pub struct Guest {
@@ -55,16 +58,19 @@ impl Guest {
     }
 
     pub async fn wake(&self, sandbox: SandboxId, env: Env, authorities: &str) -> Result<()> {
-        self.call(PATIENCE, || {
+        let wake = |unix_micros| {
             Request::Wake(Wake {
-                unix_micros: now(),
+                unix_micros,
                 entropy: Key::random(),
                 sandbox,
                 env,
                 authorities: authorities.to_owned(),
             })
-        })
-        .await
+        };
+        if self.tell_time(PATIENCE, wake).await? > MAX_CLOCK_LAG {
+            self.set_clock(PATIENCE).await?;
+        }
+        Ok(())
     }
 
     pub async fn ping(self) -> Result<()> {
@@ -91,8 +97,31 @@ impl Guest {
     }
 
     pub async fn set_clock(&self, patience: Duration) -> Result<()> {
-        self.call(patience, || Request::SetClock { unix_micros: now() })
-            .await
+        let request = |unix_micros| Request::SetClock { unix_micros };
+        let settings = async {
+            for _ in 0..MAX_CLOCK_SETTINGS {
+                if self.tell_time(patience, request).await? <= MAX_CLOCK_LAG {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        self.within(patience, settings).await
+    }
+
+    /// Returns how old the time was when the guest answered.
+    async fn tell_time(
+        &self,
+        patience: Duration,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<Duration> {
+        let mut told = Instant::now();
+        self.call(patience, || {
+            told = Instant::now();
+            request(now())
+        })
+        .await?;
+        Ok(told.elapsed())
     }
 
     async fn within<T>(
