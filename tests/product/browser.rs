@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use bulkhead_tests::{Appliance, Finished, Gitea, Idp, Vault, idp, scratch_dir};
+use bulkhead_tests::{Appliance, Gitea, Idp, Vault, idp, in_chromium, scratch_dir};
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio::process::Command;
 
 /// Gives Gitea a user in the organisation `it`, and the portal a client there.
 async fn operators_provider(gitea: &Gitea, portal: &str) -> Value {
@@ -66,16 +65,6 @@ async fn admins_run_the_appliance_from_a_browser() {
     let trusted = scratch_dir().join("trusted.pem");
     fs::write(&trusted, fs::read_to_string(&app.ca).unwrap() + &vault_ca).unwrap();
 
-    // Each of its steps has a deadline.
-    let run = Command::new("node")
-        .args(["--test-reporter=spec", "portal.test.mjs"])
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/browser"))
-        .env("BULKHEAD_TEST_WORLD", world.to_string())
-        .env("NODE_EXTRA_CA_CERTS", trusted)
-        .kill_on_drop(true)
-        .output();
-    let run = Finished::from(run.await.unwrap());
-    println!("{}{}", run.stdout, run.stderr);
-    assert_eq!(run.code, Some(0));
+    in_chromium("portal.test.mjs", &world, &trusted).await;
     appliance.stop().await;
 }

@@ -15,6 +15,7 @@
 
 mod app;
 mod appliance;
+mod chromium;
 pub mod cluster;
 mod footprint;
 mod gitea;
@@ -40,6 +41,7 @@ mod wait;
 
 pub use app::App;
 pub use appliance::{Appliance, Role};
+pub use chromium::in_chromium;
 pub use footprint::{Footprint, Process};
 pub use gitea::Gitea;
 pub use idp::Idp;

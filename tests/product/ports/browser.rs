@@ -1,8 +1,7 @@
 //! A link to a port, in a real Chromium. The steps are in `tests/browser/ports.test.mjs`.
 
-use bulkhead_tests::{Appliance, Finished};
+use bulkhead_tests::{Appliance, in_chromium};
 use serde_json::json;
-use tokio::process::Command;
 
 #[tokio::test]
 async fn a_link_admits_a_browser_to_one_port() {
@@ -17,9 +16,5 @@ async fn a_link_admits_a_browser_to_one_port() {
         "links": links,
         "chromiumArgs": ["--host-resolver-rules=MAP *.run.test 127.0.0.1"],
     });
-    let mut node = Command::new("node");
-    node.args(["--test", "ports.test.mjs"])
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/browser"))
-        .env("BULKHEAD_TEST_WORLD", world.to_string());
-    Finished::of(&mut node).await.success();
+    in_chromium("ports.test.mjs", &world, &sandbox.app.ca).await;
 }
