@@ -47,12 +47,14 @@ rm -r "$work/disk"
 # The root disk is NVMe because the kernel has that driver built in.
 # Emulation is slow at bytewise string copies (erms), at a fifth level of page tables, and at
 # translating each program again for every random address.
+# The first CPU stays idle. Whenever any CPU restores its FPU, QEMU's `cpu_clear_ignne` rewrites,
+# without a lock, the flags in which the first keeps its AMD-V state.
 qemu=$lab/qemu/usr
 failure=
 timeout --foreground "$deadline" "$qemu/bin/qemu-system-x86_64" -L "$qemu/share/qemu" -L "$qemu/share/seabios" \
-    -M q35 -accel tcg -cpu max,erms=off,la57=off -smp 2 -m 6G -nodefaults -nic none -display none -no-reboot \
+    -M q35 -accel tcg -cpu max,erms=off,la57=off -smp 3 -m 6G -nodefaults -nic none -display none -no-reboot \
     -kernel "$lab/vmlinuz" \
-    -append "root=/dev/nvme0n1 rw init=/init console=ttyS0 panic=-1 mitigations=off norandmaps init_on_alloc=0" \
+    -append "root=/dev/nvme0n1 rw init=/init console=ttyS0 panic=-1 mitigations=off norandmaps init_on_alloc=0 isolcpus=0" \
     -drive "file=$lab/root.ext4,format=raw,if=none,id=root,snapshot=on" -device nvme,drive=root,serial=root \
     -drive "file=$work/disk.ext4,format=raw,if=virtio,cache=unsafe,discard=unmap" \
     -serial "file:$work/console" -serial stdio -serial "file:$work/status" </dev/null | tee "$work/output" ||
