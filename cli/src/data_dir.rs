@@ -127,7 +127,7 @@ impl DataDir {
     }
 }
 
-fn make_dir(dir: &Path, (user, group): (u32, u32), mode: u32) -> Result<()> {
+pub fn make_dir(dir: &Path, (user, group): (u32, u32), mode: u32) -> Result<()> {
     fs::create_dir_all(dir)
         .and_then(|()| chown(dir, Some(user), Some(group)))
         .and_then(|()| fs::set_permissions(dir, Permissions::from_mode(mode)))

@@ -27,6 +27,8 @@ use crate::{
     control::Control,
     dns,
     failure::Failure,
+    journal::Journal,
+    journal_dir,
     ledger::Ledger,
     lock,
     relay::{Relay, RelayError},
@@ -46,6 +48,7 @@ const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Gateway {
     pub relay: Relay,
     pub ledger: Mutex<Ledger>,
+    pub journal: Arc<Journal>,
     pub shared_slots: Arc<Semaphore>,
     site: Cache<Site>,
     sandboxes: Mutex<HashMap<SandboxId, (Arc<Sandbox>, DropGuard)>>,
@@ -57,6 +60,7 @@ impl Gateway {
     pub fn new(relay: PathBuf, open_files: usize) -> Self {
         let shared_slots = (open_files / 2).min(Semaphore::MAX_PERMITS);
         Self {
+            journal: Journal::open(journal_dir(&relay)).into(),
             relay: Relay::new(relay),
             ledger: Mutex::default(),
             shared_slots: Semaphore::new(shared_slots).into(),

@@ -8,20 +8,23 @@
 //! ```
 //!
 //! The node passes in each sandbox's sockets, so the socket says whose a packet is. The gateway
-//! keeps nothing that it cannot fetch again, and may be killed at any time.
+//! keeps nothing in memory that it cannot fetch again, and may be killed at any time.
 
 mod cache;
 mod connection;
 mod control;
+mod credential;
 mod destination;
 mod dns;
 mod failure;
 mod gateway;
 mod http;
+mod journal;
 mod ledger;
 mod limits;
 mod names;
 mod opening;
+mod permits;
 mod relay;
 mod sandbox;
 mod scope;
@@ -32,7 +35,7 @@ mod tests;
 use std::{
     io,
     os::fd::OwnedFd,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -45,7 +48,8 @@ use crate::{control::Control, gateway::Gateway};
 pub struct Error(#[from] io::Error);
 
 /// Obeys the [`Order`](bulkhead_protocol::gateway::Order)s on `control`, a `SOCK_SEQPACKET`
-/// socket, until its end or `shutdown`. `relay` is where the node relays calls to the server.
+/// socket, until its end or `shutdown`. `relay` is where the node relays calls to the server. The
+/// [`journal_dir`] beside it must be writable, or the server is asked about every call.
 pub async fn run(
     control: OwnedFd,
     relay: PathBuf,
@@ -57,10 +61,15 @@ pub async fn run(
         result = gateway.obey(&control) => result,
         () = gateway.follow_changes() => Ok(()),
         () = gateway.report_decisions() => Ok(()),
+        () = gateway.journal.keep_reporting(&gateway.relay) => Ok(()),
         () = shutdown.cancelled() => Ok(()),
     };
     gateway.stop().await;
     Ok(result?)
+}
+
+pub fn journal_dir(relay: &Path) -> PathBuf {
+    relay.with_file_name("journal")
 }
 
 /// A panic in one connection must not take the others with it.

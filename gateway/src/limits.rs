@@ -25,6 +25,8 @@ pub struct Limits {
     dials: Arc<Semaphore>,
     /// Requests to connectors that the server is deciding.
     pub calls: Semaphore,
+    /// Reads of connectors. Those beyond it are a burst, and pass under permits.
+    pub single_reads: Pace,
     pub connections: Pace,
     pub requests: Pace,
     pub queries: Pace,
@@ -45,8 +47,9 @@ impl Limits {
             buffered_bytes: Semaphore::new(BUFFERED_BYTES).into(),
             dials: Semaphore::new(DIALS).into(),
             calls: Semaphore::new(CALLS),
+            single_reads: Pace::new(20, 200),
             connections: Pace::new(200, 2000),
-            requests: Pace::new(10_000, 2000),
+            requests: Pace::new(50_000, 2000),
             queries: Pace::new(200, 1000),
             certificates: Pace::new(20, 100),
             remembered_names: Pace::new(1, 100),

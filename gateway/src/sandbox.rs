@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     cache::Cache, failure::Failure, gateway::Gateway, ledger::Kind, limits::Limits, lock, names,
-    relay::Relay, site::Site,
+    permits::Permits, relay::Relay, site::Site,
 };
 
 const KEPT_LOOKUPS: usize = 4096;
@@ -29,6 +29,7 @@ pub struct Sandbox {
     /// Its own, so that its held calls use up no other sandbox's streams.
     pub relay: Relay,
     pub limits: Limits,
+    pub permits: Permits,
     briefing: Cache<Briefing>,
     lookups: Mutex<LruCache<Ipv4Addr, HostName>>,
     certificates: Mutex<LruCache<Host, Minted>>,
@@ -48,6 +49,7 @@ impl Sandbox {
             relay: gateway.relay.another(),
             limits: Limits::new(gateway.shared_slots.clone()),
             gateway,
+            permits: Permits::default(),
             briefing: Cache::new(),
             lookups: LruCache::new(KEPT_LOOKUPS).into(),
             certificates: LruCache::new(KEPT_CERTIFICATES).into(),

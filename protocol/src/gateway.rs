@@ -11,6 +11,8 @@
 //! | `/remember` | [`Remember`] | `null` |
 //! | `/decisions` | `Vec<`[`Decision`]`>` | `null`, once they are in the audit log |
 //! | `/call` | [`Call`] | [`Verdict`], which may wait for a person |
+//! | `/permit` | `Wish` | `Answer`, as `bulkhead_connector::permit` has them |
+//! | `/journal` | The texts of some pages | `null`, once their calls are in the audit log |
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 

@@ -79,7 +79,8 @@ fn service() -> Router {
             body
         })
     };
-    (Router::new().route("/small", answer("hello".into()))).route("/large", answer(large.into()))
+    (Router::new().route("/small-{which}", answer("hello".into())))
+        .route("/large-{which}", answer(large.into()))
 }
 
 /// Like the gateway, it logs each request.
@@ -139,10 +140,12 @@ fn client(ca: &str) -> ClientBuilder {
 async fn load(client: ClientBuilder) -> Rates {
     let client = &client.build().unwrap();
     let per_second = async |size: &str, duration: Duration| {
-        let (url, started) = (&format!("https://{HOST}/{size}"), Instant::now());
-        let keep_asking = async |_| {
+        let started = Instant::now();
+        let keep_asking = async |connection| {
             let mut count = 0_u32;
             while started.elapsed() < duration {
+                // No two are alike, so nothing is gained by remembering one.
+                let url = format!("https://{HOST}/{size}-{connection}-{count}");
                 let mut reply = client.get(url).send().await.unwrap();
                 assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
                 while reply.chunk().await.unwrap().is_some() {}

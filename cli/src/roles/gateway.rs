@@ -13,7 +13,11 @@ use super::{
     RoleOptions,
     confine::{Access, confine, inner_dir},
 };
-use crate::{data_dir::DataDir, host::gateway_user, logging::FILTER_VARIABLE};
+use crate::{
+    data_dir::{DataDir, make_dir},
+    host::gateway_user,
+    logging::FILTER_VARIABLE,
+};
 
 /// For a node that was itself started with `role`.
 pub fn command(dir: &DataDir, role: &RoleOptions) -> GatewayCommand {
@@ -35,8 +39,11 @@ pub fn command(dir: &DataDir, role: &RoleOptions) -> GatewayCommand {
 pub fn run(dir: &DataDir, role: &RoleOptions) -> Result<()> {
     role.begin()?;
     let orders = io::stdin().as_fd().try_clone_to_owned()?;
-    let parts = Vec::from_iter(relay_socket(&dir.node()).parent().map(Path::to_owned));
-    confine(dir, &parts, &gateway_user()?, &Access::default())?;
+    let (relay, user) = (relay_socket(&dir.node()), gateway_user()?);
+    let owner = (user.uid.as_raw(), user.gid.as_raw());
+    make_dir(&bulkhead_gateway::journal_dir(&relay), owner, 0o700)?;
+    let parts = Vec::from_iter(relay.parent().map(Path::to_owned));
+    confine(dir, &parts, &user, &Access::default())?;
     role.die_with_supervisor(Signal::SIGKILL)?;
 
     let relay = relay_socket(&inner_dir()?.node());

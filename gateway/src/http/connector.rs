@@ -1,9 +1,12 @@
-//! A request to a connector: the server decides it, and the gateway adds the credential.
+//! A request to a connector: the server decides it, or has permitted it, and the gateway adds the credential.
+
+use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bulkhead_connector::permit::{self, Answer, Wish};
 use bulkhead_protocol::{
     egress::{Denial, Endpoint, Grant, Host, Policy},
-    gateway::{Call, MAX_HELD_BODY_BYTES, Pass, Verdict},
+    gateway::{Call, MAX_HELD_BODY_BYTES, Verdict},
 };
 use http_body_util::BodyExt;
 use hyper::{
@@ -11,6 +14,7 @@ use hyper::{
     body::Body as _,
     header::{ACCEPT_CHARSET, ACCEPT_ENCODING, HeaderName, HeaderValue, IF_RANGE, RANGE, TRAILER},
 };
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
 use super::{
@@ -18,7 +22,10 @@ use super::{
     head::{self, Intent},
     screen,
 };
-use crate::{destination::Destination, failure::Failure, limits::Room, sandbox::Sandbox};
+use crate::{
+    credential::Credential, destination::Destination, failure::Failure, limits::Room,
+    permits::Course, sandbox::Sandbox,
+};
 
 /// The guest does not choose whether a credential travels in clear. Nor does it get a WebSocket,
 /// whose messages would pass by the tools and the redaction.
@@ -62,53 +69,77 @@ pub async fn call(session: &Session, grant: &Grant, request: Request) -> Result<
         body: None,
     };
     let mut room = sandbox.limits.room();
-    let pass = match ask(sandbox, &call).await? {
-        Some(pass) => {
+    let credential = match clear(sandbox, &call).await? {
+        Some(credential) => {
             body = screen::without_trailers(body);
-            pass
+            credential
         }
         None => {
             let bytes = read_whole(body, &mut room).await?;
             call.body = Some(BASE64_STANDARD.encode(&bytes));
             body = full(bytes);
-            ask(sandbox, &call)
-                .await?
-                .ok_or_else(Failure::unavailable)?
+            obey(ask(sandbox, "/call", &call).await?)?.ok_or_else(Failure::unavailable)?
         }
     };
     drop(call);
 
-    for (name, value) in &pass.headers {
-        let unfit = || Failure::upstream("the connector's credential does not fit in a header");
-        let name = HeaderName::try_from(name).map_err(|_| unfit())?;
-        let mut value = HeaderValue::try_from(value.expose()).map_err(|_| unfit())?;
-        value.set_sensitive(true);
-        head.headers.insert(name, value);
+    for (name, value) in &credential.headers {
+        head.headers.insert(name, value.clone());
     }
     let response = (session
         .upstream
         .send(grant, Request::from_parts(head, body)))
     .await?;
-    screen::response(response, pass, sandbox.limits.room())
+    screen::response(response, &credential, sandbox.limits.room())
 }
 
-/// `None` if the server needs the body. If the guest goes away, this is dropped and the call ends.
-async fn ask(sandbox: &Sandbox, call: &Call) -> Result<Option<Pass>, Failure> {
+/// `None` if the server needs the body.
+async fn clear(sandbox: &Sandbox, call: &Call) -> Result<Option<Arc<Credential>>, Failure> {
+    let is_in_burst = permit::is_read(call) && !sandbox.limits.single_reads.try_turn();
+    let wishing = match is_in_burst.then(|| sandbox.permits.course(call)) {
+        Some(Course::Pass(credential)) => return Ok(Some(credential)),
+        Some(Course::Wish(wishing)) => wishing,
+        Some(Course::Ask) | None => return obey(ask(sandbox, "/call", call).await?),
+    };
+    let wish = Wish {
+        call: call.clone(),
+        known: wishing.known(),
+    };
+    let Answer { verdict, permit } = ask(sandbox, "/permit", &wish).await?;
+    let credential = obey(verdict)?;
+    if let Some((permit, credential)) = permit.zip(credential.clone()) {
+        let journal = &sandbox.gateway.journal;
+        (sandbox.permits).accept((call, wishing), permit, credential, journal);
+    }
+    Ok(credential)
+}
+
+/// If the guest goes away, this is dropped and the call ends.
+async fn ask<T: DeserializeOwned>(
+    sandbox: &Sandbox,
+    route: &str,
+    question: &impl Serialize,
+) -> Result<T, Failure> {
     let _turn = sandbox.limits.calls.acquire().await;
-    match sandbox.relay.wait_for("/call", call).await {
-        Ok(Verdict::Pass(pass)) => Ok(Some(pass)),
-        Ok(Verdict::NeedsBody) => Ok(None),
-        Ok(Verdict::Refuse {
+    // Boxed, since the future of every request is as large as its rarest branch.
+    let answer = Box::pin(sandbox.relay.wait_for(route, question)).await;
+    answer.map_err(|error| {
+        tracing::warn!(sandbox = %sandbox.id, %error, "cannot have a call decided");
+        Failure::unavailable()
+    })
+}
+
+fn obey(verdict: Verdict) -> Result<Option<Arc<Credential>>, Failure> {
+    match verdict {
+        Verdict::Pass(pass) => Ok(Some(Credential::of(pass)?.into())),
+        Verdict::NeedsBody => Ok(None),
+        Verdict::Refuse {
             status,
             code,
             detail,
-        }) => {
+        } => {
             let status = StatusCode::from_u16(status).unwrap_or(StatusCode::FORBIDDEN);
             Err(Failure::new(status, &code, detail))
-        }
-        Err(error) => {
-            tracing::warn!(sandbox = %sandbox.id, %error, "cannot have a call decided");
-            Err(Failure::unavailable())
         }
     }
 }

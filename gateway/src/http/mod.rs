@@ -38,6 +38,7 @@ use tokio::{
     time::sleep,
 };
 
+pub use self::redact::Redactor;
 use self::{head::Intent, upstream::Upstream};
 use crate::{
     connection::SPLICE_BYTES, destination::Destination, failure::Failure, limits::Slot, lock,

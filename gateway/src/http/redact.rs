@@ -4,6 +4,8 @@
 //! back only what begins like one would tell a guest, byte by byte, whether its guess was right.
 //! Events and lines of JSON end in a line break, so they are never delayed.
 
+use std::sync::Arc;
+
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use bulkhead_protocol::gateway::Secret;
 use zeroize::Zeroizing;
@@ -14,9 +16,10 @@ const MIN_BASE64_BYTES: usize = 8;
 /// `\u002f`
 const LONGEST_ESCAPE: usize = 6;
 
+#[derive(Clone)]
 pub struct Redactor {
     /// Each is folded, not empty, and without a line break.
-    needles: Vec<Zeroizing<Vec<u8>>>,
+    needles: Arc<[Zeroizing<Vec<u8>>]>,
     may_begin: [bool; 256],
     /// No spelling of a needle is longer.
     window: usize,
@@ -41,7 +44,7 @@ impl Redactor {
         let longest = needles.iter().map(|needle| needle.len()).max();
         Self {
             window: longest.map_or(0, |longest| longest * LONGEST_ESCAPE),
-            needles,
+            needles: needles.into(),
             may_begin,
             held: Vec::new(),
             masked: 0,
@@ -50,6 +53,11 @@ impl Redactor {
 
     pub fn is_idle(&self) -> bool {
         self.needles.is_empty()
+    }
+
+    pub fn finds_secret_in(&self, text: &[u8]) -> bool {
+        let begins = |place: usize| self.may_begin[usize::from(text[place])];
+        (0..text.len()).any(|place| begins(place) && self.secret_at(&text[place..]) > 0)
     }
 
     /// For a text apart from the stream.
@@ -100,7 +108,7 @@ impl Redactor {
             [first, second, ..] => Some([fold(first), fold(second)]),
             _ => None,
         };
-        for needle in &self.needles {
+        for needle in self.needles.iter() {
             if plain.is_some_and(|plain| needle.len() > 1 && needle[..2] != plain) {
                 continue;
             }

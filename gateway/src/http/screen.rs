@@ -6,7 +6,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bulkhead_protocol::gateway::Pass;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
@@ -19,11 +18,15 @@ use hyper::{
 };
 
 use super::{Body, Response, head::tokens, redact::Redactor, tools::ToolFilter};
-use crate::{failure::Failure, limits::Room};
+use crate::{credential::Credential, failure::Failure, limits::Room};
 
-pub fn response(response: Response, pass: Pass, room: Room) -> Result<Response, Failure> {
-    let redactor = Redactor::new(&pass.redact);
-    if redactor.is_idle() && pass.visible_tools.is_none() {
+pub fn response(
+    response: Response,
+    credential: &Credential,
+    room: Room,
+) -> Result<Response, Failure> {
+    let redactor = credential.redactor.clone();
+    if redactor.is_idle() && credential.visible_tools.is_none() {
         return Ok(response);
     }
     let (mut head, body) = response.into_parts();
@@ -38,11 +41,11 @@ pub fn response(response: Response, pass: Pass, room: Room) -> Result<Response, 
         // A session that the credential has opened is as good as the credential.
         head.headers.remove(SET_COOKIE);
     }
-    let tools = pass.visible_tools.map(|visible| {
+    let tools = credential.visible_tools.clone().map(|visible| {
         head.headers.remove(CONTENT_LENGTH);
         ToolFilter::new(visible, is_event_stream(&head.headers))
     });
-    head.headers = redact_headers(&redactor, &head.headers);
+    head.headers = redact_headers(&redactor, head.headers);
     let body = Screened {
         has_ended: hyper::body::Body::is_end_stream(&body),
         body,
@@ -72,9 +75,13 @@ fn is_event_stream(headers: &HeaderMap) -> bool {
     tokens(headers, CONTENT_TYPE).any(is_it)
 }
 
-fn redact_headers(redactor: &Redactor, headers: &HeaderMap) -> HeaderMap {
+fn redact_headers(redactor: &Redactor, headers: HeaderMap) -> HeaderMap {
+    let mut texts = (headers.iter()).flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+    if !texts.any(|text| redactor.finds_secret_in(text)) {
+        return headers;
+    }
     (headers.iter())
-        .filter(|(name, _)| redactor.whole(name.as_ref()) == name.as_str().as_bytes())
+        .filter(|(name, _)| !redactor.finds_secret_in(name.as_ref()))
         .filter_map(|(name, value)| {
             let value = HeaderValue::try_from(redactor.whole(value.as_bytes())).ok()?;
             Some((name.clone(), value))
@@ -124,7 +131,7 @@ impl hyper::body::Body for Screened {
             let data = match frame.map(Frame::into_data) {
                 Some(Ok(data)) => self.push(&data)?,
                 Some(Err(other)) => {
-                    let trailers = other.trailers_ref();
+                    let trailers = other.into_trailers().ok();
                     self.trailers = trailers.map(|all| redact_headers(&self.redactor, all));
                     self.finish()?
                 }

@@ -115,13 +115,14 @@ impl Upstream {
         Ok(request)
     }
 
+    /// A handshake's future is boxed, or each request would carry its kilobytes around.
     async fn sender(&self, grant: &Grant) -> Result<Sender, Failure> {
         let mut http2 = self.http2.lock().await;
         match &*http2 {
             Http2::Unused => drop(http2),
             Http2::Open(sender) if !sender.is_closed() => return Ok(Sender::Http2(sender.clone())),
             Http2::Open(_) | Http2::Untried => {
-                let sender = self.connect(grant, true).await?;
+                let sender = Box::pin(self.connect(grant, true)).await?;
                 *http2 = match &sender {
                     Sender::Http1(_) => Http2::Unused,
                     Sender::Http2(sender) => Http2::Open(sender.clone()),
@@ -131,7 +132,7 @@ impl Upstream {
         }
         match self.take_idle() {
             Some(sender) => Ok(Sender::Http1(sender)),
-            None => self.connect(grant, false).await,
+            None => Box::pin(self.connect(grant, false)).await,
         }
     }
 

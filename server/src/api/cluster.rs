@@ -9,6 +9,7 @@ use axum::{
     response::Response,
     routing::post,
 };
+use bulkhead_connector::permit::{Answer, Wish};
 use bulkhead_net::Peer;
 use bulkhead_protocol::{
     NodeId, SandboxId,
@@ -20,7 +21,8 @@ use serde::de::DeserializeOwned;
 
 use super::extract::{self, Json, deserialize};
 use crate::{
-    Actor, App, Code, Error, Result, audit, connectors,
+    Actor, App, Code, Error, Result, audit,
+    connectors::{self, permits},
     network::{authority, decisions, epochs, policy, remembered},
     nodes::{self, admission, enrolment},
     observe::Route,
@@ -39,7 +41,9 @@ pub(crate) fn router(app: &App) -> Router {
         .route("/changes", post(changes))
         .route("/remember", post(remember))
         .route("/decisions", post(record))
-        .route("/call", post(call));
+        .route("/call", post(call))
+        .route("/permit", post(permit))
+        .route("/journal", post(journal));
     let router = Router::new()
         .nest(gateway::PATH, gateway)
         .route(membership::RENEW_PATH, post(renew))
@@ -191,4 +195,12 @@ async fn record(State(app): State<App>, Relayed(node, all): Relayed<Vec<Decision
 
 async fn call(State(app): State<App>, Relayed(node, call): Relayed<Call>) -> Reply<Verdict> {
     connectors::call::decide(&app, node, call).await.map(Json)
+}
+
+async fn permit(State(app): State<App>, Relayed(node, wish): Relayed<Wish>) -> Reply<Answer> {
+    permits::answer(&app, node, wish).await.map(Json)
+}
+
+async fn journal(State(app): State<App>, Relayed(node, pages): Relayed<Vec<String>>) -> Reply<()> {
+    permits::record(&app, node, &pages).await.map(Json)
 }

@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     oauth::{Provider, Tokens},
-    own_unless,
+    own_unless, permits,
     record::Connector,
     sealed::{self, Kind},
 };
@@ -112,6 +112,7 @@ pub async fn disconnect(app: &App, actor: &Actor, tenant: TenantId, id: GrantId)
     let entry = Entry::new("consent.withdraw", id).detail(detail);
     audit::record(app, &mut tx, tenant, actor, entry).await?;
     tx.commit().await?;
+    permits::outlast().await;
     revoke_next(app, Some(id)).await.map(drop)
 }
 

@@ -8,6 +8,7 @@
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bulkhead_connector::journal;
 use bulkhead_protocol::{
     ApprovalId, NodeId, TenantId,
     gateway::{Call, MAX_HELD_BODY_BYTES, Pass, Secret, Verdict},
@@ -35,7 +36,6 @@ use crate::{
 
 /// Each wait costs one: for the identity provider, for an approval, or for a new token.
 const MAX_ROUNDS: usize = 8;
-const MAX_AUDITED_PATH_CHARS: usize = 2000;
 
 /// What the audit log is told of a call.
 #[derive(Debug, Default, Serialize)]
@@ -50,29 +50,46 @@ struct Trace {
     consent_url: Option<String>,
 }
 
+/// What a pass rests on.
+#[derive(Debug)]
+pub(super) struct Grounds {
+    pub facts: Arc<Facts>,
+    /// The end user's, if the connector needs it.
+    pub consent: Option<Grant>,
+}
+
 /// It fails, rather than refuses, only if the sandbox is not the node's or the server is at fault.
 pub async fn decide(app: &App, node: NodeId, call: Call) -> Result<Verdict> {
+    Ok(judge(app, node, &call).await?.0)
+}
+
+pub(super) async fn judge(
+    app: &App,
+    node: NodeId,
+    call: &Call,
+) -> Result<(Verdict, Option<Grounds>)> {
     let facts = Facts::read(app, node, call.sandbox).await?;
     let (sandbox, mut trace) = (&facts.sandbox, Trace::default());
-    match trace.follow(app, node, facts.clone(), &call).await {
-        Ok(None) => Ok(Verdict::NeedsBody),
-        Ok(Some(pass)) => Ok(Verdict::Pass(pass)),
+    match trace.follow(app, node, facts.clone(), call).await {
+        Ok(None) => Ok((Verdict::NeedsBody, None)),
+        Ok(Some((pass, grounds))) => Ok((Verdict::Pass(pass), Some(grounds))),
         Err(error) if matches!(error.code, Code::Internal | Code::DatabaseUnavailable) => {
             Err(error)
         }
         Err(Error { code, detail, .. }) => {
             let kind = format!("{} {code}", sandbox.id);
             if audit::is_worth_an_entry(app, sandbox.tenant_id.into(), "tool.deny_more", kind) {
-                trace.audit_refusal(app, sandbox, &call, code).await?;
+                trace.audit_refusal(app, sandbox, call, code).await?;
                 if let (Some(connector), Some(url)) = (&trace.connector, &trace.consent_url) {
                     consent::announce_need(app, sandbox, connector, url).await?;
                 }
             }
-            Ok(Verdict::Refuse {
+            let refusal = Verdict::Refuse {
                 status: code.status().as_u16(),
                 code: code.to_string(),
                 detail: detail.into(),
-            })
+            };
+            Ok((refusal, None))
         }
     }
 }
@@ -85,7 +102,7 @@ impl Trace {
         node: NodeId,
         mut facts: Arc<Facts>,
         call: &Call,
-    ) -> Result<Option<Pass>> {
+    ) -> Result<Option<(Pass, Grounds)>> {
         let body = body(call)?;
         let (mut vouched, mut renewed) = (None, None);
         for round in 0..MAX_ROUNDS {
@@ -115,11 +132,11 @@ impl Trace {
             }
 
             let connector = choice.connector;
-            let grant = match connector.auth()?.method {
+            let own = match connector.auth()?.method {
                 Method::ClientCredentials(_) => Some(Grant::of_client(app, connector).await?),
-                _ => consent,
+                _ => None,
             };
-            let secret = match grant {
+            let secret = match own.as_ref().or(consent.as_ref()) {
                 None => connector.secret(key)?,
                 Some(grant) if grant.is_fresh || renewed == Some(grant.id) => grant.token(key)?,
                 Some(grant) => {
@@ -132,7 +149,7 @@ impl Trace {
             let entry = Entry::new("tool.call", sandbox.id).detail(self.detail(sandbox, call));
             let entry = entry.sealed(key, &request_line(call))?;
             audit::record_batched(app, sandbox.tenant_id.into(), &Actor::System, entry).await?;
-            return Ok(Some(pass));
+            return Ok(Some((pass, Grounds { facts, consent })));
         }
         let detail = "the connector keeps changing; try again";
         Err(Error::new(Code::ConnectorUnavailable, detail))
@@ -247,8 +264,7 @@ impl Trace {
 
 /// What the audit log keeps under the tenant's key.
 fn request_line(call: &Call) -> Value {
-    let path = call.path.split(['?', '#']).next().unwrap_or_default();
-    json!({ "request": format!("{:.20} {path:.MAX_AUDITED_PATH_CHARS$}", call.method) })
+    json!({ "request": journal::request_line(call) })
 }
 
 async fn is_vouched_for(app: &App, sandbox: &Sandbox) -> Result<bool> {

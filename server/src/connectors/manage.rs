@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use super::{
     ConnectorInfo, Switch,
     definition::{self, Addresses, BaseUrl, Invalid},
+    permits,
     record::{Connector, Row, builtin_text, not_found},
 };
 pub use super::{
@@ -241,7 +242,9 @@ pub async fn delete(app: &App, actor: &Actor, tenant: TenantId, name: &str) -> R
     )
     .await?;
     network::changed(&mut tx, Some(tenant)).await?;
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    permits::outlast().await;
+    Ok(())
 }
 
 impl Connector {
@@ -326,6 +329,7 @@ pub(super) async fn save(
     network::changed(&mut tx, Some(tenant)).await?;
     let portal = people::portal_url(app, &mut tx, tenant).await?;
     tx.commit().await?;
+    permits::outlast().await;
     connector.info(portal.as_deref())
 }
 

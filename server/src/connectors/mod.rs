@@ -6,7 +6,7 @@
 //! (manage)                   (access)                (consent)        (call, hold, tokens)
 //! ```
 //!
-//! Nothing that decides a call is remembered from one request to the next.
+//! A server remembers nothing that decides a call. A gateway does, briefly, under `permits`.
 
 pub(crate) mod access;
 pub mod accounts;
@@ -15,12 +15,12 @@ pub(crate) mod call;
 mod choice;
 pub mod consent;
 mod credential;
-pub mod definition;
 mod discovery;
 mod facts;
 pub(crate) mod hold;
 pub mod manage;
 mod oauth;
+pub(crate) mod permits;
 mod record;
 mod sealed;
 mod tokens;
@@ -28,6 +28,7 @@ mod view;
 
 use std::{sync::Arc, time::Duration};
 
+pub use bulkhead_connector as definition;
 use bulkhead_protocol::{GrantId, NodeId, PersonId, SandboxId, TenantId};
 
 pub(crate) use self::{access::endpoints, call::explain, sealed::reseal};

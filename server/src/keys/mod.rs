@@ -24,11 +24,17 @@ mod record;
 mod status;
 mod watcher;
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use bulkhead_kms::{Secrets, Settings, TenantKey};
 use bulkhead_protocol::{NodeId, TenantId, node::TenantKeys};
+use futures::future::join_all;
 use sqlx::PgConnection;
+use tokio::time::timeout;
 
 use self::{
     ask::{Purpose, ask},
@@ -45,6 +51,8 @@ pub use self::{
     watcher::watch,
 };
 use crate::{App, Code, Error, Result};
+
+const AT_HAND_WITHIN: Duration = Duration::from_secs(3);
 
 /// What a node needs to start one of the tenant's sandboxes. The provider is asked every time.
 pub async fn for_node(app: &App, tenant: TenantId, node: NodeId) -> Result<TenantKeys> {
@@ -78,6 +86,18 @@ pub async fn secrets(app: &App, tenant: TenantId) -> Result<Arc<Secrets>> {
         Some(secrets) => Ok(secrets),
         None => Ok(Secrets::of(&ask(app, tenant, Purpose::Secrets).await?).into()),
     }
+}
+
+/// Leaves out those that are refused or slow, so that one tenant's key service holds up no other.
+pub(crate) async fn secrets_at_hand(
+    app: &App,
+    tenants: BTreeSet<TenantId>,
+) -> HashMap<TenantId, Arc<Secrets>> {
+    let keys = join_all(tenants.into_iter().map(|tenant| async move {
+        let key = timeout(AT_HAND_WITHIN, secrets(app, tenant)).await;
+        Some((tenant, key.ok()?.ok()?))
+    }));
+    keys.await.into_iter().flatten().collect()
 }
 
 /// Gives a new tenant a key that the appliance holds.

@@ -20,6 +20,7 @@ use utoipa::ToSchema;
 use crate::{
     Actor, App, Code, Error, Result, Right,
     audit::{self, Entry},
+    connectors::permits,
     db::Tx,
     network,
     node_client::NodeClient,
@@ -133,7 +134,8 @@ pub async fn impose(
 
     let freezes = covered.into_iter().map(|each| freeze(app, actor, each));
     let freezes = stream::iter(Vec::from_iter(freezes));
-    freezes.buffer_unordered(FREEZES_AT_ONCE).count().await;
+    let frozen = freezes.buffer_unordered(FREEZES_AT_ONCE).count();
+    tokio::join!(frozen, permits::outlast());
     let mut all = list(app, actor, tenant).await?.into_iter();
     all.find(|each| (each.app_id, each.sandbox) == (owner, subject.sandbox()))
         .ok_or_else(|| Error::new(Code::Conflict, "the quarantine has been lifted meanwhile"))

@@ -2,22 +2,15 @@
 //!
 //! A guest can spell any of its data as a host name, so hosts are sealed like command lines.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
-
 use bulkhead_protocol::{
     NodeId, PersonId, SandboxId, TenantId,
     egress::{Denial, Host, Policy, Protocol, Reason, Target},
     gateway::Decision,
 };
-use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::{FromRow, PgConnection};
 use time::OffsetDateTime;
-use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::policy;
@@ -30,8 +23,6 @@ use crate::{
 
 const ALLOW: &str = "network.allow";
 const DENY: &str = "network.deny";
-/// Past this, entries go without their hosts, so that one tenant's key service holds up no other.
-const KEY_TIMEOUT: Duration = Duration::from_secs(3);
 /// How far back in the log recent denials go, and how many are shown.
 const RECENT_ENTRIES: u32 = 500;
 const RECENT_DENIALS: usize = 50;
@@ -78,12 +69,7 @@ pub(crate) async fn record(app: &App, node: NodeId, decisions: &[Decision]) -> R
     .bind(Vec::from_iter(decisions.iter().map(|each| each.sandbox)))
     .bind(node);
     let owners: Vec<Owner> = owners.fetch_all(&mut *app.db.lookup().await?).await?;
-    let tenants = BTreeSet::from_iter(owners.iter().map(|owner| owner.tenant_id));
-    let keys = join_all(tenants.into_iter().map(|tenant| async move {
-        let key = timeout(KEY_TIMEOUT, keys::secrets(app, tenant)).await;
-        Some((tenant, key.ok()?.ok()?))
-    }));
-    let keys: HashMap<_, _> = keys.await.into_iter().flatten().collect();
+    let keys = keys::secrets_at_hand(app, owners.iter().map(|it| it.tenant_id).collect()).await;
     let mut tx = app.db.system().await?;
     for decision in decisions {
         let Some(owner) = owners.iter().find(|owner| owner.id == decision.sandbox) else {

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     Actor, App, Error, Result, Role,
     audit::{self, Chain, Entry},
+    connectors::permits,
 };
 
 #[derive(Debug, Clone, Serialize, ToSchema, FromRow)]
@@ -137,5 +138,6 @@ async fn change(
     let after = sqlx::query_as("SELECT * FROM people WHERE id = $1").bind(id);
     let after = after.fetch_optional(&mut *tx).await?;
     tx.commit().await?;
+    permits::outlast().await;
     Ok(after.unwrap_or(before))
 }

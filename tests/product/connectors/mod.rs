@@ -1,5 +1,6 @@
-//! Connectors, from real guests: the tenant `default` of the shared appliance, and one VM a test.
+//! Connectors, from real guests. Most use the tenant `default` of the shared appliance, and one VM.
 
+mod bursts;
 mod gitea;
 mod mcp;
 mod wiki;

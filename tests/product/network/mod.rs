@@ -78,7 +78,7 @@ pub async fn wait_until_closed(mut stream: TcpStream) {
 }
 
 /// Waits until the gateway has given up root.
-async fn gateway_of(appliance: &Appliance) -> Process {
+pub async fn gateway_of(appliance: &Appliance) -> Process {
     let is_gateway = |process: &Process| {
         let line = std::fs::read(format!("/proc/{}/cmdline", process.pid));
         line.is_ok_and(|line| line.starts_with(b"bulkhead\0gateway\0"))

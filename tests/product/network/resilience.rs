@@ -131,12 +131,15 @@ async fn the_gateway_is_confined_under_an_id_of_its_own() {
     assert_eq!(gateway.status("CapPrm").unwrap(), "0000000000000000");
 
     let proc = |path: &str| format!("/proc/{}/{path}", gateway.pid);
-    for dir in [
-        "root/bulkhead",
-        "root/bulkhead/node",
-        "root/bulkhead/node/gateway",
+    for (dir, expected) in [
+        ("root/bulkhead", &["node"][..]),
+        ("root/bulkhead/node", &["gateway"]),
+        ("root/bulkhead/node/gateway", &["journal", "relay"]),
     ] {
-        assert_eq!(fs::read_dir(proc(dir)).unwrap().count(), 1, "{dir}");
+        let entries = fs::read_dir(proc(dir)).unwrap();
+        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name()));
+        names.sort();
+        assert_eq!(names, expected);
     }
     let limits = fs::read_to_string(proc("limits")).unwrap();
     let core = limits.lines().find(|line| line.contains("core")).unwrap();

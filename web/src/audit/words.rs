@@ -114,6 +114,7 @@ pub fn deed(action: &str) -> &str {
         "tenant.create" => "Created the tenant",
         "tenant.delete" => "Deleted the tenant",
         "tool.call" => "Passed a call to a tool",
+        "tool.call_more" => "Passed a burst of calls to a tool",
         "tool.deny" => "Refused a call to a tool",
         "tool.deny_more" => "Refused many calls to tools",
         "trusted_ca.add" => "Trusted an authority",

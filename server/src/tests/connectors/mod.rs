@@ -4,6 +4,7 @@ mod approvals;
 mod calls;
 mod consent;
 mod discovery;
+mod permits;
 mod provider;
 mod tokens;
 

@@ -3,8 +3,8 @@
 use std::{fmt, str::FromStr};
 
 use bulkhead_protocol::egress::Host;
-use reqwest::Url;
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use super::request;
 

@@ -1,11 +1,12 @@
 mod files;
 mod imports;
 mod mcp;
+mod permits;
 mod properties;
 mod requests;
 
 use bulkhead_protocol::{SandboxId, gateway::Call};
-use reqwest::Url;
+use url::Url;
 
 use super::{Addresses, Definition, Intent, Refusal, built_in};
 

@@ -12,8 +12,10 @@ mod body;
 mod draft;
 mod file;
 mod invalid;
+pub mod journal;
 mod mcp;
 mod openapi;
+pub mod permit;
 mod request;
 mod route;
 mod service;
@@ -88,6 +90,11 @@ impl Definition {
         self.tools.iter().find(|tool| tool.name == name)
     }
 
+    /// The tools that share a host with `tool`, and so get the credential in the same form.
+    pub fn tools_beside(&self, tool: &Tool) -> impl Iterator<Item = &Tool> {
+        self.tools.iter().filter(|other| other.host == tool.host)
+    }
+
     pub fn auth(&self, name: &str) -> Option<&Auth> {
         self.auth.iter().find(|auth| auth.name == name)
     }
@@ -100,13 +107,13 @@ pub struct BuiltIn {
 }
 
 const BUILT_IN: [&str; 7] = [
-    include_str!("built_in/gitea.toml"),
-    include_str!("built_in/github.toml"),
-    include_str!("built_in/gitlab.toml"),
-    include_str!("built_in/google-drive.toml"),
-    include_str!("built_in/jira.toml"),
-    include_str!("built_in/microsoft-graph.toml"),
-    include_str!("built_in/openai.toml"),
+    include_str!("../built-in/gitea.toml"),
+    include_str!("../built-in/github.toml"),
+    include_str!("../built-in/gitlab.toml"),
+    include_str!("../built-in/google-drive.toml"),
+    include_str!("../built-in/jira.toml"),
+    include_str!("../built-in/microsoft-graph.toml"),
+    include_str!("../built-in/openai.toml"),
 ];
 
 /// In the order of their names.

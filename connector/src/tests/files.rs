@@ -27,7 +27,7 @@ fn each_built_in_route_leads_to_its_own_tool() {
 
 #[test]
 fn the_manuals_examples_are_valid() {
-    let manual = include_str!("../../../../../docs/connector-files.md");
+    let manual = include_str!("../../../docs/connector-files.md");
     let blocks = manual.split("```toml\n").skip(1);
     let files = blocks.map(|block| Definition::parse(block.split("```").next().unwrap()).unwrap());
     assert_eq!(Vec::from_iter(files.map(|file| file.is_mcp)), [false, true]);
