@@ -1,9 +1,7 @@
-//! What admins do to a key.
+//! Changing where a key is held, how it is wrapped, and its version.
 //!
 //! A change is first proven with the provider, outside any transaction, and then stored in one
 //! transaction, unless the key was changed meanwhile. So a refusal or a crash leaves the old in force.
-
-use std::ops::RangeInclusive;
 
 use bulkhead_kms::{Credential, KeyError, Provider, Settings, TenantKey, vault};
 use bulkhead_protocol::TenantId;
@@ -13,17 +11,12 @@ use sqlx::PgConnection;
 
 use super::{
     ask::{Purpose, answer, provider, providers},
-    record::{KeyState, Record, Standing, Version, seal_credential},
+    record::{Record, Standing, Version, seal_credential},
 };
 use crate::{
     Actor, App, Code, Error, Result, Right,
     audit::{self, Entry},
 };
-
-const GRACE_S: RangeInclusive<u32> = 5..=24 * 60 * 60;
-/// The reason that marks a revocation by root on the host, which no tenant's admin may undo.
-pub(super) const BY_ROOT: &str = "the operator revoked it";
-const BY_ADMIN: &str = "an admin revoked it";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -238,84 +231,7 @@ pub async fn replace_credential(
     replace(app, actor, &record, "key.replace_credential", &versions).await
 }
 
-impl Standing {
-    fn is_revoked_by_root(&self) -> bool {
-        self.halted && self.reason.as_deref() == Some(BY_ROOT)
-    }
-}
-
-pub async fn revoke(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
-    let record = load(app, actor, tenant).await?;
-    if !record.is_held_by_appliance() {
-        let place = &record.newest.provider;
-        let detail = format!("this tenant's key is {place}, and can be revoked only there");
-        return Err(Error::new(Code::InvalidState, detail));
-    }
-    amend(
-        app,
-        actor,
-        Entry::new("key.revoke", tenant),
-        tenant,
-        |standing| {
-            let is_roots = matches!(actor, Actor::Operator) || standing.is_revoked_by_root();
-            standing.state = KeyState::Revoked;
-            standing.reason = Some(if is_roots { BY_ROOT } else { BY_ADMIN }.into());
-            standing.halted = true;
-            standing.revision += 1;
-            Ok(())
-        },
-    )
-    .await?;
-    app.keys.forget_secrets(tenant);
-    Ok(())
-}
-
-/// Undoes [`revoke`], or lets a refused login be tried once more.
-pub async fn restore(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
-    amend(
-        app,
-        actor,
-        Entry::new("key.restore", tenant),
-        tenant,
-        |standing| {
-            if standing.is_revoked_by_root() && !matches!(actor, Actor::Operator) {
-                let detail = "the operator revoked this key, and only they can restore it";
-                return Err(Error::new(Code::InvalidState, detail));
-            }
-            // A new revision has every server start with new providers.
-            standing.revision += i64::from(standing.halted);
-            standing.halted = false;
-            Ok(())
-        },
-    )
-    .await?;
-    test(app, actor, tenant).await
-}
-
-/// Asks the provider now, and fails with its reason.
-pub async fn test(app: &App, actor: &Actor, tenant: TenantId) -> Result<()> {
-    actor.require(Right::Administer(tenant))?;
-    answer(app, tenant, Purpose::Admin)
-        .await?
-        .map(drop)
-        .map_err(locked_out)
-}
-
-pub async fn set_grace(app: &App, actor: &Actor, tenant: TenantId, grace_s: u32) -> Result<()> {
-    actor.require(Right::Administer(tenant))?;
-    if !GRACE_S.contains(&grace_s) {
-        let detail = "the grace period must be from 5 seconds to 24 hours";
-        return Err(Error::invalid(detail).in_field("grace_s"));
-    }
-    let entry = Entry::new("key.set_grace", tenant).detail(json!({ "grace_s": grace_s }));
-    amend(app, actor, entry, tenant, |standing| {
-        standing.grace_s = grace_s;
-        Ok(())
-    })
-    .await
-}
-
-async fn load(app: &App, actor: &Actor, tenant: TenantId) -> Result<Record> {
+pub(super) async fn load(app: &App, actor: &Actor, tenant: TenantId) -> Result<Record> {
     actor.require(Right::Administer(tenant))?;
     Record::load(app, tenant).await
 }
@@ -330,23 +246,6 @@ async fn settled(app: &App, actor: &Actor, tenant: TenantId) -> Result<Record> {
         )
     };
     record.retiring.is_none().then_some(record).ok_or_else(busy)
-}
-
-async fn amend(
-    app: &App,
-    actor: &Actor,
-    entry: Entry,
-    tenant: TenantId,
-    change: impl FnOnce(&mut Standing) -> Result<()>,
-) -> Result<()> {
-    actor.require(Right::Administer(tenant))?;
-    let mut tx = app.db.system().await?;
-    let mut standing = Standing::lock(&mut tx, tenant).await?;
-    change(&mut standing)?;
-    standing.store(&mut tx).await?;
-    audit::record(app, &mut tx, tenant, actor, entry).await?;
-    crate::network::changed(&mut tx, Some(tenant)).await?;
-    Ok(tx.commit().await?)
 }
 
 /// Puts proven versions in force.
@@ -375,14 +274,8 @@ async fn replace(
         version.store(&mut tx, tenant).await?;
         let detail =
             json!({ "version": version.version, "provider": version.provider.to_string() });
-        audit::record(
-            app,
-            &mut tx,
-            tenant,
-            actor,
-            Entry::new(action, tenant).detail(detail),
-        )
-        .await?;
+        let entry = Entry::new(action, tenant).detail(detail);
+        audit::record(app, &mut tx, tenant, actor, entry).await?;
     }
     let step = action.trim_start_matches("key.");
     tracing::debug!(step = format!("{step}.written"));
@@ -400,7 +293,7 @@ fn refused(cause: impl ToString, field: Option<&'static str>) -> Error {
 }
 
 /// The settings in force do not work. Unlike an app, an admin is told why.
-fn locked_out(error: KeyError) -> Error {
+pub(super) fn locked_out(error: KeyError) -> Error {
     let detail = error.to_string();
     Error::new(Error::from(error).code, detail)
 }

@@ -18,6 +18,7 @@
 
 mod ask;
 mod change;
+mod control;
 mod memory;
 mod metrics;
 mod record;
@@ -36,9 +37,9 @@ use self::{
 };
 pub use self::{
     change::{
-        NewCredential, NewProvider, begin_rekey, finish_rekey, replace_credential, restore, revoke,
-        rewrap, set, set_grace, test,
+        NewCredential, NewProvider, begin_rekey, finish_rekey, replace_credential, rewrap, set,
     },
+    control::{restore, revoke, set_grace, test},
     memory::Keys,
     record::{KeyLease, KeyState, leases},
     status::{KeyDetails, KeyStatus, details, status},

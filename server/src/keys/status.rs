@@ -7,7 +7,7 @@ use time::OffsetDateTime;
 use utoipa::ToSchema;
 
 use super::{
-    change::BY_ROOT,
+    control::BY_ROOT,
     record::{KeyState, Record},
 };
 use crate::{
