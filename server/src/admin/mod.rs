@@ -40,8 +40,6 @@ pub(crate) mod routes;
 mod socket;
 mod store;
 
-use std::fmt;
-
 pub use bulkhead_protocol::membership::Enrolment;
 use bulkhead_protocol::{ApiKeyId, NodeId, node::VmmKind};
 pub use bulkhead_store::{
@@ -65,7 +63,7 @@ pub use crate::{
     error::{Code, Problem},
     keys::{KeyDetails, KeyState, NewCredential, NewProvider},
     nodes::{
-        LOCAL as LOCAL_NODE, Report,
+        LOCAL as LOCAL_NODE, NodeState, Report,
         tokens::{NewNodeToken, NodeToken},
     },
     paging::{Page, PageQuery},
@@ -147,42 +145,6 @@ pub struct NodeInfo {
     /// Why the last move off it failed.
     pub drain_error: Option<String>,
     pub report: Option<Report>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum NodeState {
-    /// It has never sent a heartbeat.
-    Enrolled,
-    Ready,
-    /// It runs its sandboxes, and takes no new ones.
-    Cordoned,
-    /// It is cordoned, and its sandboxes are being moved.
-    Draining,
-    /// It is cordoned, and nothing is lost if it stops.
-    Drained,
-    /// Its run lease has lapsed, or this server has not heard from it yet.
-    Silent,
-    /// Its sandboxes may start elsewhere.
-    Lost,
-    /// Its certificates are refused.
-    Revoked,
-}
-
-impl NodeState {
-    /// Whether it holds a run lease.
-    pub fn is_up(self) -> bool {
-        matches!(
-            self,
-            Self::Ready | Self::Cordoned | Self::Draining | Self::Drained
-        )
-    }
-}
-
-impl fmt::Display for NodeState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

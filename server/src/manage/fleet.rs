@@ -18,8 +18,8 @@ use crate::{
     nodes::{self, Node},
 };
 pub use crate::{
-    admin::NodeState,
     nodes::{
+        NodeState,
         enrolment::revoke,
         tokens::{NewNodeToken, NodeToken, create as create_token},
     },

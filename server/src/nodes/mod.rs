@@ -10,7 +10,7 @@ pub mod enrolment;
 pub(crate) mod metrics;
 pub mod tokens;
 
-use std::net::SocketAddr;
+use std::{fmt, net::SocketAddr};
 
 use bulkhead_protocol::{
     NodeId,
@@ -24,9 +24,7 @@ use sqlx::{FromRow, PgConnection, types::Json};
 use time::OffsetDateTime;
 
 use crate::{
-    App, Code, Error, Result,
-    admin::NodeState,
-    lifecycle,
+    App, Code, Error, Result, lifecycle,
     network::epochs,
     scheduling::{Schedule, loss},
 };
@@ -53,6 +51,42 @@ pub struct Node {
     pub report: Option<Report>,
     #[sqlx(flatten)]
     pub schedule: Schedule,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    /// It has never sent a heartbeat.
+    Enrolled,
+    Ready,
+    /// It runs its sandboxes, and takes no new ones.
+    Cordoned,
+    /// It is cordoned, and its sandboxes are being moved.
+    Draining,
+    /// It is cordoned, and nothing is lost if it stops.
+    Drained,
+    /// Its run lease has lapsed, or this server has not heard from it yet.
+    Silent,
+    /// Its sandboxes may start elsewhere.
+    Lost,
+    /// Its certificates are refused.
+    Revoked,
+}
+
+impl NodeState {
+    /// Whether it holds a run lease.
+    pub fn is_up(self) -> bool {
+        matches!(
+            self,
+            Self::Ready | Self::Cordoned | Self::Draining | Self::Drained
+        )
+    }
+}
+
+impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// What a node says of itself.

@@ -10,7 +10,7 @@ pub mod placement;
 
 use bulkhead_protocol::TenantId;
 
-use crate::admin::NodeState;
+use crate::nodes::NodeState;
 
 /// What the operator has decided for a node, and what it carries.
 #[derive(Debug, Clone, sqlx::FromRow)]
