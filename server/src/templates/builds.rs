@@ -147,7 +147,7 @@ pub async fn list(
 ) -> Result<Page<Build>> {
     super::may_see(actor, owner)?;
     let (limit, (time, id)) = (page.limit()?, Created::before(page)?);
-    let mut tx = super::begin(app, owner).await?;
+    let mut tx = owner.begin(app).await?;
     let template = super::find(&mut tx, owner, template).await?;
     let query = sqlx::query_as(
         "SELECT * FROM builds WHERE template_id = $1 AND (created_at, id) < ($2, $3)
@@ -205,7 +205,7 @@ pub(super) async fn find(
     template: &str,
     id: BuildId,
 ) -> Result<(Row, Record)> {
-    let mut tx = super::begin(app, owner).await?;
+    let mut tx = owner.begin(app).await?;
     let template = super::find(&mut tx, owner, template).await?;
     let record = find_in(&mut tx, &template, id).await?;
     Ok((template, record))

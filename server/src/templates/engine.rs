@@ -286,7 +286,7 @@ impl Job {
 
     /// From this commit on, new sandboxes get the build.
     async fn publish(&self, snapshot: &Snapshot) -> Result<()> {
-        let mut tx = super::begin(&self.app, self.template.owner()).await?;
+        let mut tx = self.template.owner().begin(&self.app).await?;
         self.template.lock(&mut tx).await?;
         self.check_not_quarantined(&mut tx).await?;
         let kept = sqlx::query(

@@ -8,7 +8,8 @@
 //! A build runs in a sandbox, so quotas, network rules and the tenant's key apply to it, and no
 //! image is ever unpacked on a host. Tags move in the commit that ends it.
 //!
-//! Every public function takes an `owner`: a tenant, or the operator for what is system-wide.
+//! Every public function takes an `owner`: a tenant, or the operator for what is system-wide. The
+//! owner's transaction does not tell these apart, so each query says which it means.
 
 mod builder;
 pub mod builds;
@@ -210,14 +211,6 @@ async fn workplace(app: &App, owner: Chain, named: Option<&str>) -> Result<Tenan
     Err(Error::invalid(detail).in_field("tenant"))
 }
 
-/// Its queries must still say whether they mean system-wide templates.
-async fn begin(app: &App, owner: Chain) -> Result<Tx> {
-    match owner {
-        Chain::Tenant(tenant) => app.db.tenant(tenant).await,
-        Chain::Operator => app.db.system().await,
-    }
-}
-
 /// One of the owner's. The right is for the caller of this to check.
 async fn find(db: &mut PgConnection, owner: Chain, template: &str) -> Result<Row> {
     let found = sqlx::query_as(
@@ -230,7 +223,7 @@ async fn find(db: &mut PgConnection, owner: Chain, template: &str) -> Result<Row
 /// Makes other changes to the template wait for the transaction.
 async fn lock(app: &App, actor: &Actor, owner: Chain, template: &str) -> Result<(Tx, Row)> {
     may_change(app, actor, owner).await?;
-    let mut tx = begin(app, owner).await?;
+    let mut tx = owner.begin(app).await?;
     match find(&mut tx, owner, template).await {
         Ok(row) => row.lock(&mut tx).await.map(|()| (tx, row)),
         Err(error) if error.code == Code::NotFound => {
@@ -283,7 +276,7 @@ async fn describe(
          ORDER BY id = $2 DESC, name LIMIT $4",
     );
     let query = query.bind(owner == Chain::Operator).bind(only).bind(after);
-    let mut tx = begin(app, owner).await?;
+    let mut tx = owner.begin(app).await?;
     let rows: Vec<Described> = query.bind(limit.map(i64::from)).fetch_all(&mut *tx).await?;
     let template = |it: Described| Template {
         id: it.row.id.to_string(),

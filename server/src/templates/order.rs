@@ -67,7 +67,7 @@ impl Order {
         owner: Chain,
         tenant: TenantId,
     ) -> Result<(Row, Record)> {
-        let mut tx = super::begin(app, owner).await?;
+        let mut tx = owner.begin(app).await?;
         tenants::lock(&mut tx, tenant).await?;
         let template = self.template(app, &mut tx, actor, owner, tenant).await?;
         let record = sqlx::query_as(

@@ -88,7 +88,7 @@ async fn insert(
     label: Option<&str>,
 ) -> Result<UploadId> {
     let id = UploadId::random();
-    let mut tx = super::begin(app, owner).await?;
+    let mut tx = owner.begin(app).await?;
     let inserted = sqlx::query(
         "INSERT INTO uploads (id, tenant_id, system, label, status, expires_at)
          SELECT $1, $2, $3, $4, 'waiting', now() + interval '1 hour'
