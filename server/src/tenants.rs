@@ -1,6 +1,6 @@
 //! Tenants, with their quotas and settings.
 
-use std::{num::NonZeroU32, ops::RangeInclusive};
+use std::num::NonZeroU32;
 
 use bulkhead_protocol::TenantId;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use crate::{
     Actor, App, Code, Error, PublicPorts, Result,
     api::extract,
     audit::{self, Entry},
-    keys, names,
+    keys, names, sandboxes,
 };
 
 const GIB: u64 = 1024;
@@ -118,11 +118,9 @@ impl Settings {
     const DAY: u32 = 24 * 60 * 60;
 
     fn check(&self) -> Result<()> {
-        let within = |name, value, range: RangeInclusive<u32>| {
-            let (least, most) = (range.start(), range.end());
-            let refusal = || Error::invalid(format!("`{name}` must be from {least} to {most}"));
-            let checked = range.contains(&value).then_some(());
-            checked.ok_or_else(|| refusal().in_field(name))
+        let within = |name, value, range| {
+            let checked = sandboxes::within(name, value, range);
+            checked.map(drop).map_err(|error| error.in_field(name))
         };
         let (interval, retention) = (self.snapshot_interval_s, self.snapshot_retention_s);
         within("snapshot_interval_s", interval, 1..=Self::DAY)?;
