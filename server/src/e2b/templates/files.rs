@@ -4,7 +4,7 @@ use axum::{
     Router,
     body::Body,
     extract::State,
-    http::{HeaderMap, StatusCode, Uri, header, uri::Authority},
+    http::{HeaderMap, StatusCode, Uri},
     routing::put,
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -19,6 +19,7 @@ use crate::{
         stream,
     },
     guest::PROMPTLY,
+    ports,
     templates::uploads,
 };
 
@@ -46,9 +47,7 @@ pub(super) async fn link(
 ) -> Result<(StatusCode, Json<Value>)> {
     super::find(&app, &caller, &template).await?;
     let label = label(&caller, &hash)?;
-    let host = headers.get(header::HOST);
-    let host = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let host = uri.authority().cloned().or(host);
+    let host = ports::authority(&uri, &headers);
     let host = host.ok_or_else(|| Error::invalid("the request names no host"))?;
     // The link comes in any case, for a step that is to be uploaded afresh.
     let id = uploads::reserve(&app, &caller.actor(), caller.tenant, &label).await?;
