@@ -109,12 +109,12 @@ async fn create_admin_key(
     Query(owner): Query<AuditQuery>,
     Json(new): Json<NewAdminKey>,
 ) -> Result<Json<CreatedAdminKey>> {
-    let owner = chain(&app, owner).await?;
+    let owner = chain(&app, owner.tenant).await?;
     Ok(Json(admin_keys::create(&app, &Operator, owner, new).await?))
 }
 
-async fn chain(app: &App, query: AuditQuery) -> Result<Chain> {
-    match query.tenant {
+async fn chain(app: &App, tenant: Option<String>) -> Result<Chain> {
+    match tenant {
         Some(name) => tenants::named(app, &name).await.map(Chain::Tenant),
         None => Ok(Chain::Operator),
     }
@@ -130,10 +130,7 @@ async fn create_login_link(
     State(app): State<App>,
     Json(new): Json<NewLoginLink>,
 ) -> Result<Json<SignInLink>> {
-    let realm = match new.tenant {
-        Some(name) => Chain::Tenant(tenants::named(&app, &name).await?),
-        None => Chain::Operator,
-    };
+    let realm = chain(&app, new.tenant).await?;
     people::links::create_as_root(&app, realm).await.map(Json)
 }
 
@@ -150,7 +147,7 @@ async fn list_audit(
     Query(query): Query<AuditQuery>,
     Query(page): Query<PageQuery>,
 ) -> Result<Json<Page<AuditEntry>>> {
-    let chain = chain(&app, query).await?;
+    let chain = chain(&app, query.tenant).await?;
     Ok(Json(
         audit::search(&app, chain, &Filter::default(), &page).await?,
     ))
