@@ -15,7 +15,7 @@ pub enum Encoding {
 
 impl Encoding {
     /// How many bytes at the end of `bytes` begin a character that is not complete yet.
-    pub(super) fn unfinished(self, bytes: &[u8]) -> usize {
+    pub fn unfinished(self, bytes: &[u8]) -> usize {
         let is_beginning = |&length: &usize| {
             str::from_utf8(&bytes[bytes.len() - length..])
                 .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())

@@ -1,5 +1,7 @@
 //! Output of any length, cut to what fits a model's context. Its end usually has the error.
 
+use crate::commands::Encoding;
+
 /// Of each end.
 const END_BYTES: usize = 16 * 1024;
 
@@ -44,14 +46,7 @@ impl Excerpt {
 
 /// Without a last character that is unfinished.
 pub(super) fn whole_characters(bytes: &[u8]) -> &[u8] {
-    let last = bytes
-        .utf8_chunks()
-        .last()
-        .map_or(&[][..], |chunk| chunk.invalid());
-    match str::from_utf8(last) {
-        Err(error) if error.error_len().is_none() => &bytes[..bytes.len() - last.len()],
-        _ => bytes,
-    }
+    &bytes[..bytes.len() - Encoding::Text.unfinished(bytes)]
 }
 
 #[cfg(test)]
