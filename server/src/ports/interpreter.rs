@@ -44,7 +44,7 @@ pub struct Cell {
     pub timeout: Duration,
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default)]
 pub struct Execution {
     pub stdout: String,
     pub stderr: String,
@@ -56,19 +56,16 @@ pub struct Execution {
 }
 
 /// The cell's value, or something that it displayed. `png` and `jpeg` are in base64.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Display {
     pub text: Option<String>,
-    pub html: Option<String>,
     pub markdown: Option<String>,
-    pub svg: Option<String>,
     pub png: Option<String>,
     pub jpeg: Option<String>,
-    pub is_main_result: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Raised {
     pub name: String,
     pub value: String,
