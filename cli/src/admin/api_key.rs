@@ -3,11 +3,10 @@
 use anyhow::Result;
 use bulkhead_protocol::ApiKeyId;
 use bulkhead_server::admin::{NewApiKey, Revocation, Scope};
-use serde::{Deserialize, de::IntoDeserializer};
 use serde_json::json;
 
-use super::{Client, seconds, values};
-use crate::developer::output::{Column, Format};
+use super::{Client, Common, seconds, values, variant};
+use crate::developer::output::Column;
 
 const COLUMNS: &[Column] = &[
     ("ID", "/id"),
@@ -30,7 +29,7 @@ pub enum Command {
         app: Option<String>,
         /// What the key may do: read, lifecycle, exec [default: all]
         #[arg(long = "scope", alias = "scopes", value_name = "SCOPE,...")]
-        #[arg(value_delimiter = ',', value_parser = scope)]
+        #[arg(value_delimiter = ',', value_parser = variant::<Scope>)]
         scopes: Vec<Scope>,
         /// How long the key lasts, such as 90d [default: until revoked]
         #[arg(long, value_name = "TIME", value_parser = seconds)]
@@ -46,15 +45,6 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Common {
-    /// The tenant's name
-    #[arg(long, value_name = "NAME")]
-    tenant: String,
-    #[command(flatten)]
-    format: Format,
 }
 
 impl Command {
@@ -86,8 +76,4 @@ impl Command {
             }
         }
     }
-}
-
-fn scope(text: &str) -> Result<Scope, serde::de::value::Error> {
-    Scope::deserialize(text.into_deserializer())
 }

@@ -17,8 +17,10 @@ use anyhow::Result;
 pub use client::Client;
 pub use login_link::LoginLink;
 pub use node::Command as NodeCommand;
-use serde::Serialize;
+use serde::{Deserialize, Serialize, de::IntoDeserializer};
 use serde_json::{Value, json};
+
+use crate::developer::output::Format;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -45,6 +47,15 @@ pub enum Command {
     Audit(audit::Command),
 }
 
+#[derive(Debug, clap::Args)]
+pub struct Common {
+    /// The tenant's name
+    #[arg(long, value_name = "NAME")]
+    tenant: String,
+    #[command(flatten)]
+    format: Format,
+}
+
 impl Command {
     pub async fn run(self, data_dir: &Path) -> Result<()> {
         let client = Client::new(data_dir);
@@ -62,6 +73,11 @@ impl Command {
 
 fn values(items: &[impl Serialize]) -> Vec<Value> {
     items.iter().map(|item| json!(item)).collect()
+}
+
+/// Parses an enum's variant by its name in the API.
+fn variant<T: for<'de> Deserialize<'de>>(text: &str) -> Result<T, serde::de::value::Error> {
+    T::deserialize(text.into_deserializer())
 }
 
 /// Parses a duration such as `90`, `90s`, `15m`, `12h` or `30d` into seconds.

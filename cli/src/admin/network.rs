@@ -14,10 +14,9 @@ use bulkhead_server::{
         rules::{NewRules, OldRules},
     },
 };
-use serde::{Deserialize, de::IntoDeserializer};
 
-use super::Client;
-use crate::developer::output::{Column, Format};
+use super::{Client, Common, variant};
+use crate::developer::output::Column;
 
 const RULE: &[Column] = &[
     ("ACTION", "/action"),
@@ -67,15 +66,6 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Common {
-    /// The tenant's name
-    #[arg(long, value_name = "NAME")]
-    tenant: String,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(Debug, clap::Args)]
@@ -142,8 +132,4 @@ impl Hosts {
         let parts: Result<Vec<_>> = self.hosts.iter().map(read).collect();
         Ok(parts?.join("\n"))
     }
-}
-
-fn variant<T: for<'de> Deserialize<'de>>(text: &str) -> Result<T, serde::de::value::Error> {
-    T::deserialize(text.into_deserializer())
 }
