@@ -226,6 +226,14 @@ pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
     content.with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// `-` is standard input.
+pub fn read_small_file_or_stdin(path: &Path) -> Result<Vec<u8>> {
+    match path.to_str() {
+        Some("-") => read_small(io::stdin()).context("cannot read standard input"),
+        _ => read_small_file(path),
+    }
+}
+
 pub fn read_small(source: impl Read) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
     let mut source = source.take(MAX_FILE_BYTES + 1);

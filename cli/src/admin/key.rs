@@ -1,8 +1,8 @@
 //! `bulkhead key`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bulkhead_kms::{Credential, Settings, pkcs11, vault};
 use bulkhead_net::Identity;
 use bulkhead_server::admin::{KeyAction, KeyDetails, KeyRequest, NewCredential, NewProvider};
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Client, seconds, values};
 use crate::{
-    config::{read_small, read_small_file},
+    config::{read_small_file, read_small_file_or_stdin},
     developer::output::{Column, Format},
 };
 
@@ -256,11 +256,7 @@ impl Provider {
 
 impl CredentialFile {
     fn read(self) -> Result<Credential> {
-        let content = if self.credential_file == Path::new("-") {
-            read_small(std::io::stdin()).context("cannot read standard input")?
-        } else {
-            read_small_file(&self.credential_file)?
-        };
+        let content = read_small_file_or_stdin(&self.credential_file)?;
         Ok(Credential::from_file(&content)?)
     }
 }

@@ -1,7 +1,6 @@
 //! `bulkhead store`: where the site's snapshots are.
 
 use std::{
-    io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,7 +14,7 @@ use tokio::time::sleep;
 
 use super::Client;
 use crate::{
-    config::{read_small, read_small_file},
+    config::{read_small_file, read_small_file_or_stdin},
     developer::output::Format,
 };
 
@@ -105,10 +104,7 @@ impl Move {
 }
 
 fn credentials(path: &Path) -> Result<BucketCredentials> {
-    let file = SecretSlice::from(match path.to_str() {
-        Some("-") => read_small(io::stdin())?,
-        _ => read_small_file(path)?,
-    });
+    let file = SecretSlice::from(read_small_file_or_stdin(path)?);
     let text = str::from_utf8(file.expose_secret()).context("save it as UTF-8")?;
     Ok(BucketCredentials::parse(text)?)
 }

@@ -32,7 +32,7 @@ use super::{
     create::warn_of_gaps,
 };
 use crate::{
-    config::{ConfigFile, read_small, read_small_file},
+    config::{ConfigFile, read_small_file_or_stdin},
     data_dir::DataDir,
     developer::output::{Format, printable},
     host::{require_room, service_user},
@@ -75,10 +75,7 @@ impl Restore {
     }
 
     fn key(&self) -> Result<RecoveryKey> {
-        let file = match self.recovery_key_file.to_str() {
-            Some("-") => read_small(io::stdin())?,
-            _ => read_small_file(&self.recovery_key_file)?,
-        };
+        let file = read_small_file_or_stdin(&self.recovery_key_file)?;
         let key = RecoveryKey::parse(file.into())?;
         key.public_half().map(|_| key)
     }
