@@ -5,12 +5,15 @@ use std::{env, fmt, fs, path::Path};
 use anyhow::{Context, Result, ensure};
 use bulkhead_net::Identity;
 use bulkhead_protocol::SandboxId;
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Upgraded, Url};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Upgraded, Url};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio_util::io::ReaderStream;
 
-use super::{event_stream::EventStream, output::printable};
+use super::{event_stream::EventStream, output::printable, terminal::stdin_body};
+
+const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
 pub struct Client {
@@ -156,10 +159,16 @@ impl Call {
         Self(self.0.json(body))
     }
 
-    pub fn body(self, body: reqwest::Body, bytes: Option<u64>) -> Self {
+    pub fn stdin(self) -> Self {
+        Self(self.0.body(stdin_body()))
+    }
+
+    /// `bytes` is its size. Pipes and files in /proc claim to be empty, and are sent without one.
+    pub fn file(self, file: tokio::fs::File, bytes: u64) -> Self {
+        let body = Body::wrap_stream(ReaderStream::with_capacity(file, READ_BYTES));
         Self(match bytes {
-            Some(bytes) => self.0.body(body).header("content-length", bytes),
-            None => self.0.body(body),
+            0 => self.0.body(body),
+            _ => self.0.body(body).header("content-length", bytes),
         })
     }
 

@@ -10,21 +10,18 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use bulkhead_protocol::SandboxId;
-use reqwest::{Body, Method, Response};
+use reqwest::{Method, Response};
 use tokio::{
     fs::File,
     io::{AsyncWrite, AsyncWriteExt},
 };
-use tokio_util::io::ReaderStream;
 
 use super::{
     Client,
     client::{Call, Problem},
-    terminal::stdin_body,
 };
 use crate::signals::stop_token;
 
-const READ_BYTES: usize = 256 << 10;
 const USE_TAR: &str = "is a directory: pipe `tar` through `bulkhead sandbox exec` to copy one";
 
 #[derive(Debug, clap::Args)]
@@ -107,7 +104,7 @@ impl Remote<'_> {
         let Some(source) = source else {
             return self
                 .call(Method::PUT, "files")
-                .body(stdin_body(), None)
+                .stdin()
                 .send()
                 .await
                 .map(drop);
@@ -125,12 +122,9 @@ impl Remote<'_> {
         let mode = metadata
             .is_file()
             .then(|| format!("{:o}", metadata.permissions().mode() & 0o777));
-        // Pipes and files in /proc claim to be empty.
-        let bytes = Some(metadata.len()).filter(|&bytes| bytes > 0);
-        let body = Body::wrap_stream(ReaderStream::with_capacity(file, READ_BYTES));
         self.call(Method::PUT, "files")
             .query("mode", mode)
-            .body(body, bytes)
+            .file(file, metadata.len())
             .send()
             .await
             .map(drop)

@@ -261,7 +261,7 @@ impl Remote<'_> {
 
     async fn relay_input(&self) -> Result<()> {
         let call = self.post("stdin").query("close", true);
-        match call.body(terminal::stdin_body(), None).send().await {
+        match call.stdin().send().await {
             // A command is free not to read all of its input.
             Err(error) if !Problem::is(&error, "conflict") => {
                 sleep(GRACE).await;

@@ -7,23 +7,20 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use bulkhead_protocol::SandboxId;
-use reqwest::{Body, Method};
+use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::fs::File;
-use tokio_util::io::ReaderStream;
 
 use super::Whose;
 use crate::{
     developer::{
         Client, given,
         output::{Format, cell, printable},
-        terminal::stdin_body,
         variable,
     },
     signals::stop_token,
 };
 
-const READ_BYTES: usize = 256 << 10;
 const MAX_PASSWORD_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, clap::Args)]
@@ -192,7 +189,7 @@ impl Build {
         let call = client.call(Method::POST, &["templates", "uploads"]);
         let call = call.query("tenant", &self.tenant);
         if path == Path::new("-") {
-            return Ok(call.body(stdin_body(), None).value().await?["id"].take());
+            return Ok(call.stdin().value().await?["id"].take());
         }
         let shown = path.display();
         let file = File::open(path)
@@ -203,10 +200,7 @@ impl Build {
             !metadata.is_dir(),
             "{shown} is a directory: pipe `tar -C {shown} -c .` to `--archive -`"
         );
-        // A pipe claims to be empty.
-        let bytes = Some(metadata.len()).filter(|&bytes| bytes > 0);
-        let body = Body::wrap_stream(ReaderStream::with_capacity(file, READ_BYTES));
-        Ok(call.body(body, bytes).value().await?["id"].take())
+        Ok(call.file(file, metadata.len()).value().await?["id"].take())
     }
 }
 
