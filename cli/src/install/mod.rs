@@ -10,6 +10,7 @@
 
 mod appliance;
 mod checks;
+mod dialogue;
 mod options;
 mod packages;
 pub mod service;

@@ -1,19 +1,15 @@
 //! What the operator wants installed: from options, from questions, or from an earlier run.
 
-use std::{
-    io::{self, IsTerminal, Write},
-    net::SocketAddr,
-    path::PathBuf,
-};
+use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bulkhead_net::cluster::{Address, Token};
 use bulkhead_node::NodeIdentity;
 use bulkhead_offline_bundle::Role;
 use clap::ValueEnum;
 use secrecy::SecretString;
 
-use super::{appliance::Appliance, load_config, say};
+use super::{appliance::Appliance, dialogue::Dialogue, load_config};
 use crate::{
     config::{Config, HostName},
     data_dir::DataDir,
@@ -219,48 +215,6 @@ impl Install {
         let dir = appliance.dir.path().display();
         self.dialogue
             .confirm(&format!("Install Bulkhead, with its data in {dir}?"))
-    }
-}
-
-#[derive(Debug, Clone, Copy, clap::Args)]
-pub struct Dialogue {
-    /// Ask nothing, and take the defaults, as when the input is no terminal
-    #[arg(long)]
-    pub unattended: bool,
-}
-
-impl Dialogue {
-    pub fn is_attended(self) -> bool {
-        !self.unattended && io::stdin().is_terminal()
-    }
-
-    pub fn confirm(self, question: &str) -> Result<()> {
-        let is_yes = |answer: &str| Ok(["y", "yes"].contains(&answer.to_lowercase().as_str()));
-        let agreed =
-            !self.is_attended() || self.ask(&format!("{question} (yes or no)"), "no", is_yes)?;
-        ensure!(agreed, "stopped, with nothing changed");
-        Ok(())
-    }
-
-    fn ask<T>(self, question: &str, default: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
-        if !self.is_attended() {
-            return parse(default).context(question.to_owned());
-        }
-        loop {
-            write!(io::stderr(), "{question} [{default}]: ")?;
-            let answer = io::stdin()
-                .lines()
-                .next()
-                .context("the input has ended")??;
-            match parse(
-                Some(answer.trim())
-                    .filter(|answer| !answer.is_empty())
-                    .unwrap_or(default),
-            ) {
-                Ok(value) => return Ok(value),
-                Err(error) => say(&format!("{error:#}")),
-            }
-        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fs, io::ErrorKind};
 use anyhow::{Context, Result, ensure};
 use bulkhead_offline_bundle::Savepoint;
 
-use super::{installed, options::Dialogue, take_over_host, units};
+use super::{dialogue::Dialogue, installed, take_over_host, units};
 use crate::{data_dir::DataDir, developer::output::print};
 
 #[derive(Debug, clap::Args)]
