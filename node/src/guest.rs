@@ -135,7 +135,7 @@ impl Guest {
         }
     }
 
-    /// A VM that is just starting drops the first packet, and TCP would wait a second to repeat
+    /// A VM that has just started may drop a packet, and TCP would wait a second to repeat
     /// it. So further attempts join the first, which stays open in case the guest is only slow.
     async fn dial(&self) -> Result<TcpStream> {
         let mut attempts = FuturesUnordered::new();

@@ -112,12 +112,30 @@ impl BareVm {
                 json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true });
             self.call("PUT /snapshot/load", load).await;
         } else {
-            // QEMU greets once it has opened its taps.
-            let greeting = self.control().await.lines().next_line().await;
-            assert!(greeting.unwrap().unwrap().contains("QMP"));
+            self.wait_until_qemu_runs().await;
         }
         let ping = Channel::open(connect(&self.namespace).await, Request::Ping).await;
         ping.unwrap().done().await.unwrap();
+    }
+
+    /// It would drop a packet that came earlier.
+    async fn wait_until_qemu_runs(&self) {
+        let mut lines = self.control().await.lines();
+        let mut execute = async |command: &str| {
+            let request = json!({ "execute": command }).to_string();
+            lines.get_mut().write_all(request.as_bytes()).await.unwrap();
+            loop {
+                let line = lines.next_line().await.unwrap().unwrap();
+                let mut line: Value = serde_json::from_str(&line).unwrap();
+                if let Some(reply) = line.get_mut("return") {
+                    return reply.take();
+                }
+            }
+        };
+        execute("qmp_capabilities").await;
+        while execute("query-status").await["running"] != true {
+            sleep(Duration::from_millis(1)).await;
+        }
     }
 
     /// Firecracker's, into the container. The guest is frozen throughout.
@@ -177,10 +195,10 @@ fn lay_out_files(snapshot: &Path, dir: &Path) {
     }
 }
 
-/// To the guest daemon. It makes several attempts, so that a dropped first packet does not cost
-/// the baseline a second.
+/// To the guest daemon. Like a node, it makes several attempts, so that a dropped packet does not
+/// cost a second.
 pub async fn connect(namespace: &Namespace) -> TcpStream {
-    let attempts = [0, 20, 50, 100, 200, 500].map(|delay| {
+    let attempts = [0, 100, 300, 700].map(|delay| {
         async move {
             if delay > 0 {
                 sleep(Duration::from_millis(delay)).await;

@@ -14,6 +14,7 @@ use bulkhead_protocol::{
 };
 use nix::unistd::Pid;
 use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use super::{
     BYTES_PER_SECOND, DISK_OPERATIONS_PER_SECOND, KERNEL_ARGUMENTS, Launch, Machine, Pages, Vmm,
@@ -25,6 +26,7 @@ use super::{
 };
 use crate::{
     error::{Context, Result},
+    guest::PATIENCE,
     host,
     network::Namespace,
     system::{self, blocking, files, process::Process, qmp::Qmp},
@@ -85,6 +87,8 @@ pub fn arguments(size: Size, launch: Launch) -> Vec<String> {
         ("-qmp", format!("unix:{},server=on,wait=off", jail::SOCKET)),
         // The saved state has no configuration section for a restore to expect.
         ("-global", "migration.send-configuration=off".to_owned()),
+        // No switch has to learn that the guest has moved, and telling one keeps the guest busy.
+        ("-global", "migration.announce-rounds=0".to_owned()),
         ("-global", "virtio-mmio.force-legacy=off".to_owned()),
     ];
     for name in drives() {
@@ -177,7 +181,7 @@ impl Vmm for Qemu {
     }
 
     async fn connect(&self, jail: &Jail, process: &Process) -> Result<Box<dyn Machine>> {
-        let qmp = Qmp::greet(process.connect(&jail.root(), jail::SOCKET).await?).await?;
+        let qmp = Qmp::negotiate(process.connect(&jail.root(), jail::SOCKET).await?).await?;
         Ok(Box::new(Monitor {
             qmp,
             jail: jail.clone(),
@@ -197,8 +201,14 @@ struct Monitor {
 
 #[async_trait]
 impl Machine for Monitor {
-    /// The command line has said it all.
+    /// The command line has said it all, but QEMU drops a packet that comes while it loads.
     async fn start(&mut self, _size: Size, _launch: Launch) -> Result<()> {
+        let started = Instant::now();
+        while self.qmp.execute("query-status", json!({})).await?["status"] == "inmigrate"
+            && started.elapsed() < PATIENCE
+        {
+            sleep(system::poll_interval(started)).await;
+        }
         Ok(())
     }
 
