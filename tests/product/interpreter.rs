@@ -25,6 +25,7 @@ f\"{os.environ['N']} {m['random'].random()} {m['numpy.random'].rand()} {m['panda
         let settings =
             json!({ "template": template, "env": { "N": n }, "rolling_snapshots": false });
         let sandbox = app.create_with(settings).await;
+        assert_eq!(sandbox.describe().await["memory_mib"], 1024);
         let lines = execute(
             &sandbox,
             json!({ "code": code, "env_vars": { "A": "unsaid" } }),

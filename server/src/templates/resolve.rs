@@ -59,8 +59,8 @@ async fn check_not_built(app: &App, tenant: Option<TenantId>, named: &Reference)
 }
 
 pub async fn resolve(app: &App, tenant: Option<TenantId>, template: &str) -> Result<Resolved> {
-    let of_node = |template| {
-        let size = Size::default();
+    let of_node = |template: String| {
+        let size = Size::default_for(&template);
         let shape = Shape {
             template,
             vcpus: size.vcpus,

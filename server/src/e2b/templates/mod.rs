@@ -91,7 +91,7 @@ async fn find(app: &App, caller: &Caller, reference: &str) -> Result<Template> {
 fn wire(template: Template) -> Value {
     let default = template.tags.iter().find(|it| it.tag == DEFAULT_TAG);
     let newest = template.tags.iter().max_by_key(|it| it.created_at);
-    let (shown, plain) = (default.or(newest), Size::default());
+    let (shown, plain) = (default.or(newest), Size::default_for(&template.name));
     let created = template.created_at.unwrap_or(OffsetDateTime::UNIX_EPOCH);
     let is_shared = template.kind != TemplateKind::Own;
     let mut wire = json!({
