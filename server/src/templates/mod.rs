@@ -227,6 +227,8 @@ async fn lock(app: &App, actor: &Actor, owner: Chain, template: &str) -> Result<
     match find(&mut tx, owner, template).await {
         Ok(row) => row.lock(&mut tx).await.map(|()| (tx, row)),
         Err(error) if error.code == Code::NotFound => {
+            // Requests that each held one connection and awaited a second could use up the pool.
+            drop(tx);
             let shared = shared(app, owner).await?;
             let detail = "this template is shared by all tenants, and cannot be changed here";
             match (shared.iter()).any(|it| it.id == template || it.name == template) {
