@@ -24,7 +24,7 @@ const SESSION_S: u32 = 4 * 60 * 60;
 
 /// All that an unused tenant's log can have. Whatever else is ever audited ends the hand-over, for
 /// good: deleting the thing adds an entry, and so does retention.
-const BEFORE_USE: [&str; 10] = [
+const BEFORE_USE: [&str; 12] = [
     "tenant.create",
     "tenant.change",
     "login_link.create",
@@ -33,6 +33,8 @@ const BEFORE_USE: [&str; 10] = [
     "sso.test",
     "key.use",
     "audit.export",
+    "backup.create",
+    "backup.restore",
     "request.deny",
     "request.deny_more",
 ];

@@ -172,6 +172,7 @@ async fn a_tenant_that_was_ever_used_is_never_handed_over() {
     let new = server.manage(&operator, "POST /tenants", json!({ "name": "acme" }));
     let tenant = new.await.ok()["id"].take();
     let call = format!("POST /tenants/{}/handover", tenant.as_str().unwrap());
+    super::backup::back_up(&server).await;
     server.manage(&operator, &call, json!({})).await.ok();
 
     // Nothing is left in it but its log, which may have command lines.
