@@ -26,7 +26,7 @@ const FOLDER: &str = "bulkhead-support";
 const APPLIANCE_TIMEOUT: Duration = Duration::from_secs(10);
 const HIDDEN: &str = "…";
 /// These checks of `doctor` can quote the configuration.
-const QUOTING_CHECKS: [&str; 2] = ["configuration", "appliance_key"];
+const QUOTING_CHECKS: [&str; 3] = ["configuration", "appliance_key", "store"];
 
 #[derive(Debug, clap::Args)]
 pub struct SupportBundle {
@@ -55,12 +55,11 @@ impl SupportBundle {
         require_root()?;
         let (admin, config) = (admin::Client::new(dir.path()), self.config.or_in_use(dir));
         let doctor = Doctor::of(self.guests.clone(), config.clone());
-        let nodes = async { Ok(pretty(&json!(admin.nodes().await?))) };
         let parts = [
             ("host.json", Ok(pretty(&system::describe(dir)))),
             ("doctor.json", Ok(pretty(&checks(&doctor, dir).await))),
             ("configuration.json", configuration(&config, dir)),
-            ("nodes.json", in_time(nodes).await),
+            ("nodes.json", in_time(nodes(&admin)).await),
             ("metrics.txt", in_time(admin.metrics()).await),
             ("log.jsonl", self.log()),
         ];
@@ -117,6 +116,14 @@ impl SupportBundle {
 async fn in_time(answer: impl Future<Output = Result<String>>) -> Result<String> {
     let answer = tokio::time::timeout(APPLIANCE_TIMEOUT, answer).await;
     answer.context("the server does not answer")?
+}
+
+async fn nodes(admin: &admin::Client) -> Result<String> {
+    let mut nodes = admin.nodes().await?;
+    for node in &mut nodes {
+        node.reserved_for = node.reserved_for.as_ref().map(|_| HIDDEN.into());
+    }
+    Ok(pretty(&json!(nodes)))
 }
 
 async fn checks(doctor: &Doctor, dir: &DataDir) -> Value {
