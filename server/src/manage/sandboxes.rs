@@ -261,7 +261,7 @@ pub async fn activity(
 ) -> Result<Page<AuditEntry>> {
     get(app, actor, tenant, id).await?;
     let filter = Filter {
-        action: Some("command.,file.".into()),
+        action: Some("code.,command.,file.".into()),
         object: Some(id.to_string()),
         ..Filter::default()
     };

@@ -174,17 +174,18 @@ impl Details {
     /// A verb, and what it was done to.
     fn deed(entry: &AuditEntry) -> (&str, String) {
         let verb = match entry.action.as_str() {
-            "command.start" => "Ran",
+            "command.start" | "code.run" => "Ran",
             "command.signal" => "Signalled",
             "file.read" => "Read",
             "file.write" => "Wrote",
+            "file.change" => "Changed",
             "file.mkdir" => "Made",
             "file.move" => "Moved",
             "file.remove" => "Removed",
             other => other,
         };
         let fields = entry.secret.as_ref().unwrap_or(&entry.detail);
-        let texts = ["command", "path", "to", "signal"].map(|name| fields[name].as_str());
+        let texts = ["command", "code", "path", "to", "signal"].map(|name| fields[name].as_str());
         (
             verb,
             Vec::from_iter(texts.into_iter().flatten()).join(" → "),
