@@ -89,7 +89,7 @@ pub enum Provider {
         /// The namespace of the engine and of the login
         #[arg(long, value_name = "PATH")]
         namespace: Option<String>,
-        /// The authority that vouches for the server, in PEM form [default: the system's]
+        /// The authority that vouches for the server, in PEM form [default: the system's and the operator's]
         #[arg(long, value_name = "FILE")]
         ca_file: Option<PathBuf>,
         #[command(flatten)]

@@ -41,11 +41,7 @@ impl Qmp {
     }
 
     /// Skips all lines but its reply: the greeting, events, and replies that nobody awaited.
-    async fn send(
-        &mut self,
-        command: &str,
-        arguments: Value,
-    ) -> Result<Value> {
+    async fn send(&mut self, command: &str, arguments: Value) -> Result<Value> {
         self.last_id += 1;
         let request = json!({ "execute": command, "arguments": arguments, "id": self.last_id });
         let exchange = async {

@@ -34,7 +34,7 @@ pub struct NewSandbox {
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
     pub volumes: Option<Vec<Attachment>>,
-    /// Narrows the tenant's network rules for its whole life. By default, as its snapshot's did.
+    /// Narrows the tenant's network rules. By default, as its snapshot's did.
     pub network: Option<Narrowing>,
     /// The member of the tenant for whom it works: their id, their subject at the identity
     /// provider, or their email address.
