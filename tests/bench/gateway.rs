@@ -5,6 +5,7 @@ use std::{
     net::SocketAddr,
     os::unix::fs::PermissionsExt,
     process::Stdio,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -22,20 +23,18 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use crate::report::Report;
+use crate::{
+    cpu::Cpu,
+    report::{Report, median},
+};
 
 const HOST: &str = "service.bench.test";
 const SECRET: &str = Outlet::SECRET;
 const SQUID: &str = "127.0.0.1:3128";
 const CONNECTIONS: usize = 16;
+const ROUNDS: usize = 3;
 const DURATION: Duration = Duration::from_secs(5);
 const LARGE_MIB: u32 = 16;
-
-#[derive(Debug, Clone, Copy)]
-struct Rates {
-    requests: f64,
-    mib: f64,
-}
 
 pub async fn measure(appliance: &Appliance, report: &mut Report) {
     let host = Host::public(HOST);
@@ -43,31 +42,40 @@ pub async fn measure(appliance: &Appliance, report: &mut Report) {
     let (sandbox, outlet) = Outlet::to_connector(appliance, HOST).await;
     let (_squid, _dir) = start_squid(&host).await;
 
-    let ca = upstream::authority().await.read("ca.pem");
-    let proxied = client(&ca).proxy(Proxy::https(format!("http://{SQUID}")).unwrap());
-    let theirs = spawn_blocking(|| block_on(load(proxied))).await.unwrap();
-    let direct = client(&outlet.ca).resolve(HOST, SocketAddr::from((outlet.address, 443)));
-    let ours = spawn_blocking(move || outlet.namespace.within(|| block_on(load(direct))));
-    let ours = ours.await.unwrap();
-    sandbox.delete().await;
+    let (ca, outlet) = (upstream::authority().await.read("ca.pem"), Arc::new(outlet));
+    let through_squid = async |size| {
+        let proxied = client(&ca).proxy(Proxy::https(format!("http://{SQUID}")).unwrap());
+        let load = spawn_blocking(move || block_on(per_second(proxied, size)));
+        load.await.unwrap()
+    };
+    let through_gateway = async |size| {
+        let outlet = outlet.clone();
+        let direct = client(&outlet.ca).resolve(HOST, SocketAddr::from((outlet.address, 443)));
+        let load = move || block_on(per_second(direct, size));
+        let load = spawn_blocking(move || outlet.namespace.within(load));
+        load.await.unwrap()
+    };
 
     report.heading(&format!(
-        "HTTPS with a credential added, on {CONNECTIONS} connections"
+        "HTTPS with a credential added, on {CONNECTIONS} connections (medians of {ROUNDS})"
     ));
-    report.figure("Squid, small replies", theirs.requests, "/s");
-    report.figure("Bulkhead", ours.requests, "/s");
-    report.floor(
-        "  against the baseline",
-        ours.requests / theirs.requests,
-        2.0,
-    );
-    report.figure(
-        &format!("Squid, replies of {LARGE_MIB} MiB"),
-        theirs.mib,
-        "MiB/s",
-    );
-    report.figure("Bulkhead", ours.mib, "MiB/s");
-    report.floor("  against the baseline", ours.mib / theirs.mib, 1.0);
+    for (size, scale, unit, at_least) in [
+        ("small", 1.0, "/s", 2.0),
+        ("large", f64::from(LARGE_MIB), "MiB/s", 1.0),
+    ] {
+        let (mut theirs, mut ours, mut cpu) = (Vec::new(), Vec::new(), Cpu::default());
+        for _ in 0..ROUNDS {
+            theirs.push(through_squid(size).await);
+            ours.push(cpu.during(appliance, through_gateway(size)).await);
+        }
+        let requests = ours.iter().sum::<f64>() * DURATION.as_secs_f64();
+        let (theirs, ours) = (median(theirs), median(ours));
+        report.figure(&format!("Squid, {size} replies"), theirs * scale, unit);
+        report.figure("Bulkhead", ours * scale, unit);
+        report.floor("  against the baseline", ours / theirs, at_least);
+        report.profile("a request", &cpu, requests);
+    }
+    sandbox.delete().await;
 }
 
 fn service() -> Router {
@@ -137,28 +145,20 @@ fn client(ca: &str) -> ClientBuilder {
         .no_proxy()
 }
 
-async fn load(client: ClientBuilder) -> Rates {
-    let client = &client.build().unwrap();
-    let per_second = async |size: &str, duration: Duration| {
-        let started = Instant::now();
-        let keep_asking = async |connection| {
-            let mut count = 0_u32;
-            while started.elapsed() < duration {
-                // No two are alike, so nothing is gained by remembering one.
-                let url = format!("https://{HOST}/{size}-{connection}-{count}");
-                let mut reply = client.get(url).send().await.unwrap();
-                assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
-                while reply.chunk().await.unwrap().is_some() {}
-                count += 1;
-            }
-            count
-        };
-        let counts = join_all((0..CONNECTIONS).map(keep_asking)).await;
-        f64::from(counts.iter().sum::<u32>()) / started.elapsed().as_secs_f64()
+async fn per_second(client: ClientBuilder, size: &str) -> f64 {
+    let (client, started) = (&client.build().unwrap(), Instant::now());
+    let keep_asking = async |connection| {
+        let mut count = 0_u32;
+        while started.elapsed() < DURATION {
+            // No two are alike, so nothing is gained by remembering one.
+            let url = format!("https://{HOST}/{size}-{connection}-{count}");
+            let mut reply = client.get(url).send().await.unwrap();
+            assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
+            while reply.chunk().await.unwrap().is_some() {}
+            count += 1;
+        }
+        count
     };
-    per_second("small", DURATION / 5).await;
-    Rates {
-        requests: per_second("small", DURATION).await,
-        mib: per_second("large", DURATION).await * f64::from(LARGE_MIB),
-    }
+    let counts = join_all((0..CONNECTIONS).map(keep_asking)).await;
+    f64::from(counts.iter().sum::<u32>()) / started.elapsed().as_secs_f64()
 }

@@ -6,6 +6,7 @@
 
 mod bare;
 mod calls;
+mod cpu;
 mod gateway;
 mod lists;
 mod memory;

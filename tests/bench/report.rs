@@ -8,6 +8,8 @@ use std::{
 
 use bulkhead_tests::{Appliance, vmm};
 
+use crate::cpu::Cpu;
+
 #[derive(Debug, Default)]
 pub struct Report {
     missed: u32,
@@ -40,6 +42,16 @@ impl Report {
 
     pub fn time(&self, name: &str, time: Duration) {
         self.figure(name, time.as_secs_f64() * 1000.0, "ms");
+    }
+
+    /// For each of `count` times that `what` was done.
+    pub fn profile(&self, what: &str, Cpu(spent): &Cpu, count: f64) {
+        let spent = spent.iter().filter(|(_, time)| !time.is_zero());
+        let share = |(name, time): (&String, &Duration)| {
+            format!("{name} {:.3}", time.as_secs_f64() * 1000.0 / count)
+        };
+        let shares = Vec::from_iter(spent.map(share)).join(", ");
+        println!("    ms of CPU for {what}: {shares}");
     }
 
     pub fn target(&mut self, name: &str, value: f64, unit: &str, at_most: f64) {

@@ -76,12 +76,12 @@ fn is_event_stream(headers: &HeaderMap) -> bool {
 }
 
 fn redact_headers(redactor: &Redactor, headers: HeaderMap) -> HeaderMap {
-    let mut texts = (headers.iter()).flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
-    if !texts.any(|text| redactor.finds_secret_in(text)) {
+    let is_clean = |text: &[u8]| !redactor.finds_secret_in(text);
+    if (headers.iter()).all(|(name, value)| is_clean(name.as_ref()) && is_clean(value.as_ref())) {
         return headers;
     }
     (headers.iter())
-        .filter(|(name, _)| !redactor.finds_secret_in(name.as_ref()))
+        .filter(|(name, _)| is_clean(name.as_ref()))
         .filter_map(|(name, value)| {
             let value = HeaderValue::try_from(redactor.whole(value.as_bytes())).ok()?;
             Some((name.clone(), value))
