@@ -19,7 +19,6 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
-use tokio_util::sync::DropGuard;
 
 use crate::{
     cache::Cache,
@@ -33,8 +32,9 @@ use crate::{
     lock,
     relay::{Relay, RelayError},
     sandbox::Sandbox,
-    scope::Scope,
+    scope::{Guard, Scope},
     site::Site,
+    workers::Workers,
 };
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -51,7 +51,7 @@ pub struct Gateway {
     pub journal: Arc<Journal>,
     pub shared_slots: Arc<Semaphore>,
     site: Cache<Site>,
-    sandboxes: Mutex<HashMap<SandboxId, (Arc<Sandbox>, DropGuard)>>,
+    sandboxes: Mutex<HashMap<SandboxId, (Arc<Sandbox>, Guard)>>,
     /// Taken from the ledger, and not yet in the audit log.
     outbox: tokio::sync::Mutex<Vec<Decision>>,
 }
@@ -75,10 +75,12 @@ impl Gateway {
         site.ok_or_else(Failure::unavailable)
     }
 
-    pub async fn obey(self: &Arc<Self>, control: &Control) -> io::Result<()> {
+    pub async fn obey(self: &Arc<Self>, control: &Control, workers: &Workers) -> io::Result<()> {
         while let Some((order, sockets)) = control.next().await? {
             match order {
                 Order::Open { sandbox, tenant } => {
+                    let worker = workers.least_busy();
+                    let _on_worker = worker.enter();
                     if let Err(error) = self.open(sandbox, tenant, sockets) {
                         tracing::error!(%sandbox, %error, "cannot serve a sandbox");
                     }

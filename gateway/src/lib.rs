@@ -31,6 +31,7 @@ mod scope;
 mod site;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::{
     io,
@@ -41,10 +42,10 @@ use std::{
 
 use tokio_util::sync::CancellationToken;
 
-use crate::{control::Control, gateway::Gateway};
+use crate::{control::Control, gateway::Gateway, workers::Workers};
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read the node's orders")]
+#[error("cannot start, or read the node's orders")]
 pub struct Error(#[from] io::Error);
 
 /// Obeys the [`Order`](bulkhead_protocol::gateway::Order)s on `control`, a `SOCK_SEQPACKET`
@@ -55,10 +56,10 @@ pub async fn run(
     relay: PathBuf,
     shutdown: CancellationToken,
 ) -> Result<(), Error> {
-    let control = Control::new(control)?;
+    let (control, workers) = (Control::new(control)?, Workers::start()?);
     let gateway = Arc::new(Gateway::new(relay, limits::open_files()));
     let result = tokio::select! {
-        result = gateway.obey(&control) => result,
+        result = gateway.obey(&control, &workers) => result,
         () = gateway.follow_changes() => Ok(()),
         () = gateway.report_decisions() => Ok(()),
         () = gateway.journal.keep_reporting(&gateway.relay) => Ok(()),

@@ -47,7 +47,7 @@ impl Limits {
             buffered_bytes: Semaphore::new(BUFFERED_BYTES).into(),
             dials: Semaphore::new(DIALS).into(),
             calls: Semaphore::new(CALLS),
-            single_reads: Pace::new(20, 200),
+            single_reads: Pace::new(5, 300),
             connections: Pace::new(200, 2000),
             requests: Pace::new(50_000, 2000),
             queries: Pace::new(200, 1000),

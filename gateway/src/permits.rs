@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Short of a permit's lifetime, so that the next is there before it ends.
-const WISH_INTERVAL: Duration = Duration::from_millis(100);
+const WISH_INTERVAL: Duration = Duration::from_millis(160);
 
 #[derive(Default)]
 pub struct Permits(Mutex<Vec<Standing>>);

@@ -1,27 +1,35 @@
 //! Tasks that end together.
 
+use std::sync::{Arc, Mutex, Weak};
+
 use hyper::rt::Executor;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio::task::JoinSet;
+
+use crate::lock;
 
 #[derive(Clone)]
-pub struct Scope(CancellationToken);
+pub struct Scope(Weak<Mutex<JoinSet<()>>>);
+
+/// Dropping it ends its scope's tasks.
+pub struct Guard {
+    _tasks: Arc<Mutex<JoinSet<()>>>,
+}
 
 impl Scope {
-    /// Its tasks end when the guard is dropped.
-    pub fn new() -> (Self, DropGuard) {
-        let token = CancellationToken::new();
-        (Self(token.clone()), token.drop_guard())
+    pub fn new() -> (Self, Guard) {
+        let _tasks = Arc::default();
+        (Self(Arc::downgrade(&_tasks)), Guard { _tasks })
     }
 
     pub fn spawn(&self, task: impl Future + Send + 'static) {
-        let (token, task) = (self.0.clone(), Box::pin(task));
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                () = token.cancelled() => {}
-                _ = task => {}
-            }
-        });
+        let Some(tasks) = self.0.upgrade() else {
+            return;
+        };
+        // Boxed, so that one that has finished holds little until the next spawn collects it.
+        let task = Box::pin(task);
+        let mut tasks = lock(&tasks);
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move { drop(task.await) });
     }
 }
 

@@ -18,9 +18,9 @@ power_on() {
     rm -f "$work"/port.{in,out}
     mkfifo "$work"/port.{in,out}
     "$qemu/bin/qemu-system-x86_64" -L "$qemu/share/qemu" -L "$qemu/share/seabios" \
-        -M q35 -accel tcg -cpu max,erms=off,la57=off -smp 2 -m 6G -nodefaults -nic none -display none -no-reboot \
+        -M q35 -accel tcg -cpu max,erms=off,la57=off -smp 3 -m 6G -nodefaults -nic none -display none -no-reboot \
         -kernel "$lab/vmlinuz" \
-        -append "root=/dev/nvme0n1 rw console=ttyS0 panic=-1 mitigations=off norandmaps init_on_alloc=0 systemd.mask=serial-getty@ttyS0.service" \
+        -append "root=/dev/nvme0n1 rw console=ttyS0 panic=-1 mitigations=off norandmaps init_on_alloc=0 isolcpus=0 systemd.mask=serial-getty@ttyS0.service" \
         -drive "file=$work/root.ext4,format=raw,if=none,id=root,cache=unsafe" -device nvme,drive=root,serial=root \
         -drive "file=$work/stick.ext4,format=raw,if=virtio,cache=unsafe" \
         -serial "file:$work/console" -serial "pipe:$work/port" -pidfile "$work/pid" </dev/null &

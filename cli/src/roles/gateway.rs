@@ -7,6 +7,7 @@ use anyhow::Result;
 use bulkhead_node::{GatewayCommand, relay_socket};
 use clap::ValueEnum;
 use nix::sys::signal::Signal;
+use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -48,5 +49,6 @@ pub fn run(dir: &DataDir, role: &RoleOptions) -> Result<()> {
 
     let relay = relay_socket(&inner_dir()?.node());
     let serving = bulkhead_gateway::run(orders, relay, CancellationToken::new());
-    Ok(super::runtime()?.block_on(serving)?)
+    // It starts threads of its own for the sandboxes.
+    Ok(super::runtime(Builder::new_current_thread())?.block_on(serving)?)
 }

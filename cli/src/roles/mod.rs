@@ -16,6 +16,7 @@ use nix::{
     },
     unistd::getppid,
 };
+use tokio::runtime::{Builder, Runtime};
 
 use crate::{host::require_root, logging::Logging};
 
@@ -49,8 +50,8 @@ impl RoleOptions {
     }
 }
 
-fn runtime() -> Result<tokio::runtime::Runtime> {
-    let runtime = tokio::runtime::Runtime::new()?;
+fn runtime(mut kind: Builder) -> Result<Runtime> {
+    let runtime = kind.enable_all().build()?;
     runtime.spawn(allocator::keep_trimming());
     Ok(runtime)
 }

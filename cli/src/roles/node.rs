@@ -16,6 +16,7 @@ use bulkhead_offline_bundle::Installation;
 use bulkhead_server::admin::LOCAL_NODE;
 use nix::sys::signal::Signal;
 use time::OffsetDateTime;
+use tokio::runtime::Builder;
 
 use super::{RoleOptions, confine::set_limits, gateway, server::reachable};
 use crate::{
@@ -59,7 +60,7 @@ impl Node {
         self.guests.settle(&config);
         let settings = &config.node;
         let listen = self.listen.or(settings.address);
-        let outcome = super::runtime()?.block_on(async {
+        let outcome = super::runtime(Builder::new_multi_thread())?.block_on(async {
             let stop = stop_token()?;
             let identity = valid_identity(dir, &config).await?;
             let server = (self.server).unwrap_or_else(|| server_address(&identity, &config));
@@ -89,7 +90,8 @@ impl Node {
         });
         // No server will ask for these VMs again, nor renew their tenants' key leases.
         if outcome.as_ref().is_err_and(is_revoked) {
-            super::runtime()?.block_on(bulkhead_node::tear_down(&dir.node()))?;
+            super::runtime(Builder::new_multi_thread())?
+                .block_on(bulkhead_node::tear_down(&dir.node()))?;
         }
         outcome
     }

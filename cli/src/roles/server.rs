@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use bulkhead_server::SiteCertificate;
 use nix::sys::signal::Signal;
+use tokio::runtime::Builder;
 
 use super::{
     RoleOptions,
@@ -66,7 +67,7 @@ impl Server {
             sandbox_domain,
             certificate,
         };
-        super::runtime()?.block_on(async {
+        super::runtime(Builder::new_multi_thread())?.block_on(async {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             let (portal, stop) = (bulkhead_web::router, stop_token()?);
             Ok(bulkhead_server::run(config, portal, listener, stop).await?)

@@ -110,10 +110,8 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
         headers.remove(CONTENT_LENGTH);
     }
     let named = tokens(headers, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok());
-    let all: Vec<_> = named
-        .chain(HOP_BY_HOP.map(HeaderName::from_static))
-        .collect();
-    for name in all {
+    let usual = (headers.keys()).filter(|name| HOP_BY_HOP.contains(&name.as_str()));
+    for name in Vec::from_iter(named.chain(usual.cloned())) {
         headers.remove(name);
     }
 }

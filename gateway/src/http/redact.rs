@@ -20,7 +20,7 @@ const LONGEST_ESCAPE: usize = 6;
 pub struct Redactor {
     /// Each is folded, not empty, and without a line break.
     needles: Arc<[Zeroizing<Vec<u8>>]>,
-    may_begin: [bool; 256],
+    sieve: Arc<Sieve>,
     /// No spelling of a needle is longer.
     window: usize,
     held: Vec<u8>,
@@ -36,16 +36,11 @@ impl Redactor {
             needles.extend(lines.map(folded));
             needles.extend((0..3).filter_map(|skipped| in_base64(secret, skipped)));
         }
-        let begins = |byte| needles.iter().any(|needle| needle[0] == fold(byte));
-        let mut may_begin = [false; 256];
-        for byte in 0..=u8::MAX {
-            may_begin[usize::from(byte)] = matches!(byte, b'%' | b'\\') || begins(byte);
-        }
         let longest = needles.iter().map(|needle| needle.len()).max();
         Self {
             window: longest.map_or(0, |longest| longest * LONGEST_ESCAPE),
+            sieve: Sieve::new(&needles).into(),
             needles: needles.into(),
-            may_begin,
             held: Vec::new(),
             masked: 0,
         }
@@ -56,8 +51,7 @@ impl Redactor {
     }
 
     pub fn finds_secret_in(&self, text: &[u8]) -> bool {
-        let begins = |place: usize| self.may_begin[usize::from(text[place])];
-        (0..text.len()).any(|place| begins(place) && self.secret_at(&text[place..]) > 0)
+        (self.sieve.places(text)).any(|place| self.secret_at(&text[place..]) > 0)
     }
 
     /// For a text apart from the stream.
@@ -88,13 +82,11 @@ impl Redactor {
     /// `text[..end]` redacted, and where the last secret that begins in it ends.
     fn mask(&self, text: &[u8], end: usize, mut masked: usize) -> (Vec<u8>, usize) {
         let mut output = text[..end].to_vec();
-        for (place, byte) in output.iter_mut().enumerate() {
-            if self.may_begin[usize::from(*byte)] {
-                masked = masked.max(place + self.secret_at(&text[place..]));
-            }
-            if place < masked {
-                *byte = MASK;
-            }
+        output[..masked.min(end)].fill(MASK);
+        for place in self.sieve.places(text).take_while(|&place| place < end) {
+            let secret_end = place + self.secret_at(&text[place..]);
+            output[place..secret_end.min(end)].fill(MASK);
+            masked = masked.max(secret_end);
         }
         (output, masked)
     }
@@ -102,21 +94,48 @@ impl Redactor {
     /// The length of the longest secret that `text` begins with, or 0.
     fn secret_at(&self, text: &[u8]) -> usize {
         let mut longest = 0;
-        // Most candidates end here, at their second byte.
-        let plain = match *text {
-            [b'%' | b'\\', ..] | [_, b'%' | b'\\', ..] => None,
-            [first, second, ..] => Some([fold(first), fold(second)]),
-            _ => None,
-        };
         for needle in self.needles.iter() {
-            if plain.is_some_and(|plain| needle.len() > 1 && needle[..2] != plain) {
-                continue;
-            }
             for escaping in [Escaping::None, Escaping::Percent, Escaping::Json] {
                 longest = longest.max(escaping.length_of(needle, text).unwrap_or(0));
             }
         }
         longest
+    }
+}
+
+/// Rules out nearly every place by two bytes: a secret may begin only where they share a bit.
+struct Sieve {
+    first: [u8; 256],
+    second: [u8; 256],
+}
+
+impl Sieve {
+    fn new(needles: &[Zeroizing<Vec<u8>>]) -> Self {
+        let (mut first, mut second) = ([0; 256], [0; 256]);
+        for byte in 0..=u8::MAX {
+            let index = usize::from(byte);
+            let mut allow = |bit: usize, as_first: bool, as_second: bool| {
+                first[index] |= u8::from(as_first) << bit;
+                second[index] |= u8::from(as_second) << bit;
+            };
+            allow(0, byte == b'%', byte.is_ascii_hexdigit());
+            allow(1, byte == b'\\', b"u\\\"/".contains(&byte));
+            for (needle, bit) in needles.iter().zip((2..8).cycle()) {
+                let follows = needle.get(1).is_none_or(|&next| next == fold(byte));
+                let is_escape = matches!(byte, b'%' | b'\\');
+                allow(bit, needle[0] == fold(byte), follows || is_escape);
+            }
+        }
+        Self { first, second }
+    }
+
+    fn places(&self, text: &[u8]) -> impl Iterator<Item = usize> {
+        let may_begin = |&[first, second]: &[u8; 2]| {
+            self.first[usize::from(first)] & self.second[usize::from(second)] != 0
+        };
+        let pairs = text.array_windows().enumerate();
+        let places = pairs.filter_map(move |(place, pair)| may_begin(pair).then_some(place));
+        places.chain(text.len().checked_sub(1))
     }
 }
 
@@ -252,6 +271,23 @@ mod tests {
             let mut output: Vec<_> = chunks(&text, &sizes).flat_map(|chunk| redactor.push(chunk)).collect();
             output.extend(redactor.finish(b""));
             prop_assert_eq!(output, text);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_sieve_passes_every_place_where_a_secret_begins(
+            secrets in vec(r"[aB%\\u/]{1,3}", 1..9),
+            text in r#"(a|A|b|%|\\|u|/|"|%61|%2f|%25|\\u0062|\\/){0,40}"#,
+        ) {
+            let redactor = redactor(&Vec::from_iter(secrets.iter().map(String::as_str)));
+            let (text, begins) = (text.as_bytes(), |rest| redactor.secret_at(rest) > 0);
+            let passed = Vec::from_iter(redactor.sieve.places(text));
+            for place in (0..text.len()).filter(|&place| begins(&text[place..])) {
+                prop_assert!(passed.contains(&place), "{place}");
+            }
         }
     }
 
