@@ -57,6 +57,7 @@ pub struct Request<'a> {
     /// beside a `;`: servers differ in which of two values they take, and in whether `;` ends one.
     pub query: HashMap<String, Option<(String, String)>>,
     headers: &'a [(String, String)],
+    header_keys: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -83,9 +84,8 @@ impl<'a> Request<'a> {
             ));
         }
         let (path, query) = call.path.split_once('?').unwrap_or((&call.path, ""));
-        for (name, _) in &call.headers {
-            check_name(name, forbidden)?;
-        }
+        let header_keys = Vec::from_iter(call.headers.iter().map(|(name, _)| key(name)));
+        (header_keys.iter()).try_for_each(|key| check_key(key, forbidden))?;
         check_form(query.as_bytes(), forbidden)?;
         let mut parameters = HashMap::new();
         for field in query.split('&') {
@@ -102,13 +102,15 @@ impl<'a> Request<'a> {
             path: segments(path)?,
             query: parameters,
             headers: &call.headers,
+            header_keys,
         })
     }
 
     /// A header that decides something must not be there twice, in any spelling.
     pub fn header(&self, name: &str) -> Result<Option<&'a str>, Refusal> {
         let wanted = key(name);
-        let mut found = self.headers.iter().filter(|(name, _)| key(name) == wanted);
+        let keyed = self.header_keys.iter().zip(self.headers);
+        let mut found = keyed.filter_map(|(key, header)| (*key == wanted).then_some(header));
         match (found.next(), found.next()) {
             (None, _) => Ok(None),
             (Some((own, value)), None) if own == name => Ok(Some(value.trim())),
@@ -177,6 +179,9 @@ fn escapes(text: &str) -> impl Iterator<Item = Option<u8>> {
 
 /// By way of upper case, as servers that ignore case take `ſ` for `s` and `ı` for `i`.
 pub fn fold(text: &str) -> String {
+    if text.is_ascii() {
+        return text.to_ascii_lowercase();
+    }
     text.to_uppercase().to_lowercase().replace("i\u{307}", "i")
 }
 
@@ -185,13 +190,20 @@ pub fn fold(text: &str) -> String {
 pub fn key(name: &str) -> String {
     let name = name.trim().trim_start_matches(['$', '[', ']']);
     let name = name.split(['[', ']', '\0']).next().unwrap_or_default();
-    fold(name).replace(['-', '.', ' '], "_")
+    let mut key = fold(name).into_bytes();
+    for byte in key.iter_mut().filter(|byte| b"-. ".contains(byte)) {
+        *byte = b'_';
+    }
+    String::from_utf8(key).unwrap_or_default()
 }
 
 pub fn check_name(name: &str, forbidden: &[String]) -> Result<(), Refusal> {
-    let key = key(name);
-    if FORBIDDEN.contains(&key.as_str()) || forbidden.contains(&key) {
-        return Err(Refusal::Forbidden(key));
+    check_key(&key(name), forbidden)
+}
+
+fn check_key(key: &str, forbidden: &[String]) -> Result<(), Refusal> {
+    if FORBIDDEN.contains(&key) || forbidden.iter().any(|own| own == key) {
+        return Err(Refusal::Forbidden(key.into()));
     }
     Ok(())
 }

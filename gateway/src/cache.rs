@@ -46,16 +46,19 @@ impl<T> Cache<T> {
     }
 
     /// A value from after the last change.
-    pub async fn get(&self, fetch: impl Future<Output = Option<T>>) -> Option<Arc<T>> {
+    pub async fn get<F: Future<Output = Option<T>>>(
+        &self,
+        fetch: impl FnOnce() -> F,
+    ) -> Option<Arc<T>> {
         let changed = *self.changed.borrow();
         self.get_since(changed, fetch).await
     }
 
     /// A value from after `since`.
-    pub async fn get_since(
+    pub async fn get_since<F: Future<Output = Option<T>>>(
         &self,
         since: Instant,
-        fetch: impl Future<Output = Option<T>>,
+        fetch: impl FnOnce() -> F,
     ) -> Option<Arc<T>> {
         let kept = || {
             let (asked, value) = lock(&self.value).clone()?;
@@ -76,7 +79,7 @@ impl<T> Cache<T> {
         }
         let (started, failed) = (Instant::now(), false);
         let attempt = last_attempt.insert(Attempt { started, failed });
-        let value = Box::pin(fetch).await.map(Arc::new);
+        let value = Box::pin(fetch()).await.map(Arc::new);
         attempt.failed = value.is_none();
         *lock(&self.value) = Some((started, value.clone()?));
         value
@@ -99,15 +102,15 @@ mod tests {
             fetches.set(fetches.get() + 1);
             works.then(|| fetches.get())
         };
-        let values = join_all((0..50).map(|_| cache.get(fetch(true)))).await;
+        let values = join_all((0..50).map(|_| cache.get(|| fetch(true)))).await;
         assert!(values.iter().all(|value| value.as_deref() == Some(&1)));
 
         // A failed look for something newer leaves what is known.
-        assert_eq!(cache.get_since(Instant::now(), fetch(false)).await, None);
-        assert_eq!(cache.get(fetch(true)).await.as_deref(), Some(&1));
+        assert_eq!(cache.get_since(Instant::now(), || fetch(false)).await, None);
+        assert_eq!(cache.get(|| fetch(true)).await.as_deref(), Some(&1));
 
         cache.invalidate();
-        let values = join_all((0..50).map(|_| cache.get(fetch(false)))).await;
+        let values = join_all((0..50).map(|_| cache.get(|| fetch(false)))).await;
         assert!(values.iter().all(Option::is_none));
         assert!(fetches.get() <= 4, "{fetches:?}");
     }

@@ -71,7 +71,7 @@ impl Gateway {
     }
 
     pub async fn site(&self) -> Result<Arc<Site>, Failure> {
-        let site = self.site.get(Site::fetch(&self.relay)).await;
+        let site = self.site.get(|| Site::fetch(&self.relay)).await;
         site.ok_or_else(Failure::unavailable)
     }
 

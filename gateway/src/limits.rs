@@ -136,6 +136,9 @@ impl Pace {
     }
 
     pub async fn turn(&self) {
+        if self.try_turn() {
+            return;
+        }
         // Only the first in the queue keeps waking.
         let _first = self.queue.lock().await;
         self.limiter.until_ready().await;

@@ -65,12 +65,12 @@ impl Sandbox {
     }
 
     pub async fn briefing(&self) -> Result<Arc<Briefing>, Failure> {
-        let briefing = self.briefing.get(self.fetch()).await;
+        let briefing = self.briefing.get(|| self.fetch()).await;
         briefing.ok_or_else(Failure::unavailable)
     }
 
     pub async fn briefing_since(&self, since: Instant) -> Option<Arc<Briefing>> {
-        self.briefing.get_since(since, self.fetch()).await
+        self.briefing.get_since(since, || self.fetch()).await
     }
 
     /// Looks for a newer policy before it denies, so that a rule works as soon as it is added.

@@ -1,8 +1,8 @@
-//! Keeps glibc from sitting on memory that a role has freed.
+//! Settings for glibc's allocator, above all to keep it from sitting on memory that was freed.
 
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use nix::libc::{M_ARENA_MAX, malloc_trim, mallopt};
 use tokio::time::sleep;
@@ -23,4 +23,13 @@ pub async fn keep_trimming() {
 pub fn limit_arenas() {
     // SAFETY: the call takes no pointer, and is valid at any time.
     unsafe { mallopt(M_ARENA_MAX, 2) };
+}
+
+/// A variable for a role whose threads each have many small requests in hand. By default a thread
+/// caches seven blocks of a size, and takes an arena's lock for the rest.
+pub fn thread_caches() -> (OsString, OsString) {
+    (
+        "GLIBC_TUNABLES".into(),
+        "glibc.malloc.tcache_count=256".into(),
+    )
 }

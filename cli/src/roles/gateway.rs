@@ -11,7 +11,7 @@ use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    RoleOptions,
+    RoleOptions, allocator,
     confine::{Access, confine, inner_dir},
 };
 use crate::{
@@ -33,7 +33,7 @@ pub fn command(dir: &DataDir, role: &RoleOptions) -> GatewayCommand {
     let env = env::vars_os().filter(|(name, _)| name == FILTER_VARIABLE);
     GatewayCommand {
         arguments,
-        env: env.collect(),
+        env: env.chain([allocator::thread_caches()]).collect(),
     }
 }
 

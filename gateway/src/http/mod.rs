@@ -183,11 +183,11 @@ impl Session {
         sandbox.limits.requests.turn().await;
         let intent = head::intent(&request)?;
         head::check_names(&request, host, *port, &self.transport)?;
-        let path = head::path(request.uri());
+        let uri = request.uri();
         let (grant, location) = (sandbox.decide(|briefing| {
             let grant = briefing.policy.decide(host, *port)?;
             let location = match grant.reason {
-                Reason::Redirect => Some(briefing.policy.redirect(host, &path)?),
+                Reason::Redirect => Some(briefing.policy.redirect(host, &head::path(uri))?),
                 Reason::Connector => {
                     connector::check(&briefing.policy, host, *port, self.transport.tls, intent)?;
                     None

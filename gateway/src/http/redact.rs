@@ -135,7 +135,10 @@ impl Sieve {
         };
         let pairs = text.array_windows().enumerate();
         let places = pairs.filter_map(move |(place, pair)| may_begin(pair).then_some(place));
-        places.chain(text.len().checked_sub(1))
+        let last = text
+            .last()
+            .filter(|&&byte| self.first[usize::from(byte)] != 0);
+        places.chain(last.map(|_| text.len() - 1))
     }
 }
 

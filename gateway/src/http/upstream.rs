@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bulkhead_protocol::egress::Grant;
+use bytes::Bytes;
 use hyper::{
     Uri, Version,
     body::{Body as _, Incoming},
@@ -29,6 +30,8 @@ use crate::{
 pub struct Upstream {
     destination: Arc<Destination>,
     tls: bool,
+    /// The host in its one spelling, whatever the guest's was.
+    authority: Bytes,
     scope: Scope,
     http1: Mutex<Vec<http1::SendRequest<Body>>>,
     http2: tokio::sync::Mutex<Http2>,
@@ -52,7 +55,12 @@ impl Upstream {
             true => Http2::Untried,
             false => Http2::Unused,
         };
+        let authority = match (destination.port, transport.tls) {
+            (443, true) | (80, false) => destination.host.to_string(),
+            (port, _) => format!("{}:{port}", destination.host),
+        };
         Self {
+            authority: authority.into(),
             destination,
             tls: transport.tls,
             scope,
@@ -90,25 +98,20 @@ impl Upstream {
         }
     }
 
-    /// Names the host in its one spelling, whatever the guest's was.
     fn address(&self, mut request: Request, sender: &Sender) -> Result<Request, Failure> {
-        let Destination { host, port, .. } = &*self.destination;
-        let (scheme, default_port) = if self.tls {
-            ("https", 443)
-        } else {
-            ("http", 80)
+        let mut uri = match request.uri().path_and_query() {
+            Some(path) if path.as_str().starts_with('/') => {
+                Uri::builder().path_and_query(path.clone())
+            }
+            _ => Uri::builder().path_and_query(head::path(request.uri())),
         };
-        let authority = match *port == default_port {
-            true => host.to_string(),
-            false => format!("{host}:{port}"),
-        };
-        let mut uri = Uri::builder().path_and_query(head::path(request.uri()));
-        request.headers_mut().remove(HOST);
         if let Sender::Http1(_) = sender {
-            let authority = HeaderValue::try_from(authority).map_err(Failure::invalid)?;
-            request.headers_mut().insert(HOST, authority);
+            let authority = HeaderValue::from_maybe_shared(self.authority.clone());
+            (request.headers_mut()).insert(HOST, authority.map_err(Failure::invalid)?);
         } else {
-            uri = uri.scheme(scheme).authority(authority);
+            let scheme = if self.tls { "https" } else { "http" };
+            uri = uri.scheme(scheme).authority(&*self.authority);
+            request.headers_mut().remove(HOST);
         }
         *request.uri_mut() = uri.build().map_err(Failure::invalid)?;
         *request.version_mut() = Version::HTTP_11;

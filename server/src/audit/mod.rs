@@ -39,6 +39,7 @@ pub(crate) use self::{
     denials::{is_worth_an_entry, record_if_denial},
     heads::HEADS_FILE,
     read::{verify, verify_one},
+    record::record_all,
     reseal::reseal,
     seal::{flush, keep_sealing},
     search::search,

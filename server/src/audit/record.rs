@@ -20,6 +20,18 @@ pub async fn record(
     insert(app, connection, vec![content(chain.into(), actor, entry)?]).await
 }
 
+/// As [`record`], for many entries in one round trip.
+pub(crate) async fn record_all(
+    app: &App,
+    connection: &mut PgConnection,
+    actor: &Actor,
+    entries: Vec<(Chain, Entry)>,
+) -> Result<()> {
+    let contents = entries.into_iter();
+    let contents = contents.map(|(chain, entry)| content(chain, actor, entry));
+    insert(app, connection, contents.collect::<Result<_>>()?).await
+}
+
 /// Adds an entry that has no transaction to join. It is durable after one round trip.
 pub async fn record_alone(
     app: &App,

@@ -111,13 +111,12 @@ pub(crate) async fn record(app: &App, node: NodeId, texts: &[String]) -> Result<
         tracing::error!(%node, count, "cannot read pages of a gateway's journal");
     }
     let keys = keys::secrets_at_hand(app, pages.iter().map(|(it, _)| it.tenant).collect()).await;
-    let mut tx = app.db.system().await?;
+    let mut all = Vec::new();
     for (ticket, page) in &pages {
-        for entry in ticket.entries(page, keys.get(&ticket.tenant).map(AsRef::as_ref))? {
-            audit::record(app, &mut tx, ticket.tenant, &Actor::System, entry).await?;
-        }
+        let entries = ticket.entries(page, keys.get(&ticket.tenant).map(AsRef::as_ref))?;
+        all.extend((entries.into_iter()).map(|entry| (ticket.tenant.into(), entry)));
     }
-    Ok(tx.commit().await?)
+    audit::record_all(app, &mut *app.db.connection().await?, &Actor::System, all).await
 }
 
 impl Ticket {
