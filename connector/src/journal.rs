@@ -3,6 +3,8 @@
 //! Each line is JSON. The first has the format's version and the permit's ticket. Each other has a
 //! call's tool, and its method and path under AES-256-GCM, with the line's number as the nonce.
 
+use std::{collections::BTreeMap, mem};
+
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bulkhead_protocol::{Key, gateway::Call};
@@ -10,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 const MAX_PATH_CHARS: usize = 2000;
+/// Sealed and in Base64. Opened, that fits in a syslog message even if JSON escapes every byte.
+const MAX_EXCERPT_BYTES: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Head {
@@ -64,11 +68,14 @@ pub struct Page<'a> {
     calls: &'a str,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Noted {
+/// Some calls to one tool, still sealed. The audit log stores it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Excerpt {
     pub tool: String,
-    /// Its [`request_line`], if the key opens that.
-    pub request: Option<String>,
+    /// Each with the number of its line.
+    calls: Vec<(u32, String)>,
+    #[serde(skip)]
+    bytes: usize,
 }
 
 impl<'a> Page<'a> {
@@ -79,17 +86,46 @@ impl<'a> Page<'a> {
     }
 
     /// A line that a crash cut short is left out: its call was never sent.
-    pub fn calls(&self, key: Option<&Key>) -> impl Iterator<Item = Noted> {
-        let cipher = key.and_then(cipher);
-        (self.calls.lines().zip(1..)).filter_map(move |(line, number)| {
-            let (tool, sealed): (String, &str) = serde_json::from_str(line).ok()?;
-            let request = cipher.as_ref().and_then(|cipher| {
-                let mut sealed = BASE64_STANDARD.decode(sealed).ok()?;
-                let opened = cipher.open_in_place(nonce(number), Aad::from(&tool), &mut sealed);
-                String::from_utf8(opened.ok()?.to_vec()).ok()
-            });
-            Some(Noted { tool, request })
-        })
+    pub fn excerpts(&self) -> Vec<Excerpt> {
+        let (mut full, mut open) = (Vec::new(), BTreeMap::<String, Excerpt>::new());
+        for (line, number) in self.calls.lines().zip(1..) {
+            let Ok((tool, sealed)) = serde_json::from_str::<(String, String)>(line) else {
+                continue;
+            };
+            let excerpt = open.entry(tool).or_insert_with_key(|it| Excerpt::of(it));
+            if !excerpt.calls.is_empty() && excerpt.bytes + sealed.len() > MAX_EXCERPT_BYTES {
+                full.push(mem::replace(excerpt, Excerpt::of(&excerpt.tool)));
+            }
+            excerpt.bytes += sealed.len();
+            excerpt.calls.push((number, sealed));
+        }
+        full.extend(open.into_values());
+        full
+    }
+}
+
+impl Excerpt {
+    fn of(tool: &str) -> Self {
+        Self {
+            tool: tool.into(),
+            calls: Vec::new(),
+            bytes: 0,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// Each call's [`request_line`], unless that is damaged.
+    pub fn requests(&self, key: &Key) -> Option<Vec<Option<String>>> {
+        let cipher = cipher(key)?;
+        let open = |(number, sealed): &(u32, String)| {
+            let mut sealed = BASE64_STANDARD.decode(sealed).ok()?;
+            let opened = cipher.open_in_place(nonce(*number), Aad::from(&self.tool), &mut sealed);
+            String::from_utf8(opened.ok()?.to_vec()).ok()
+        };
+        Some(self.calls.iter().map(open).collect())
     }
 }
 

@@ -53,14 +53,14 @@ pub fn fingerprint(definition: &str) -> String {
 
 /// Whatever may change something is in the audit log itself before it is sent.
 pub fn is_read(call: &Call) -> bool {
-    matches!(&*call.method, "GET" | "HEAD")
+    matches!(&*call.method, "GET" | "HEAD") && call.body.as_deref() == Some("")
 }
 
 impl Definition {
-    /// The tool that a read uses, if that can be told without its body.
+    /// The tool that a read uses. No tool of an MCP server is used by one.
     pub fn tool_read_by(&self, addresses: &Addresses, call: &Call) -> Option<&Tool> {
         let service = self.at(addresses).ok().filter(|_| is_read(call))?;
-        match service.classify(call, None).ok()?.intent {
+        match service.classify(call, Some(b"")).ok()?.intent {
             Intent::Tool(tool) => Some(tool),
             Intent::NeedsBody | Intent::McpTool(_) | Intent::McpProtocol => None,
         }

@@ -13,7 +13,6 @@ use bulkhead_protocol::{
     SandboxId, TenantId,
     gateway::{CHANGES_WAIT, Decision, Epoch, Order},
 };
-use hyper::StatusCode;
 use tokio::{
     net::{TcpListener, UdpSocket},
     sync::Semaphore,
@@ -30,7 +29,7 @@ use crate::{
     journal_dir,
     ledger::Ledger,
     lock,
-    relay::{Relay, RelayError},
+    relay::Relay,
     sandbox::Sandbox,
     scope::{Guard, Scope},
     site::Site,
@@ -159,10 +158,10 @@ impl Gateway {
             let count = batch.len();
             match self.relay.ask("/decisions", &batch).await {
                 Ok(()) => {}
-                // It would be refused for ever, and hold up all others.
-                Err(RelayError::Status(
-                    status @ (StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY),
-                )) => tracing::error!(%status, count, "the server refused to audit decisions"),
+                // It would hold up all others.
+                Err(error) if error.is_final() => {
+                    tracing::error!(%error, count, "the server refused to audit decisions");
+                }
                 Err(_) => {
                     sleep(RETRY).await;
                     continue;

@@ -58,35 +58,40 @@ impl Journal {
         }
     }
 
-    /// Whether more are overdue.
+    /// Whether more are overdue. What would hold up all later pages is left for the next start.
     async fn report_some(&self, relay: &Relay) -> bool {
         let waiting = lock(&self.finished).clone();
-        let (mut texts, mut bytes) = (Vec::new(), 0);
-        for path in &waiting {
-            if bytes >= REPORT_BYTES {
-                break;
-            }
-            let text = match tokio::fs::read(path).await {
-                Ok(text) => text,
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-                Err(error) => {
-                    tracing::error!(%error, "cannot read a page of the journal");
-                    return false;
+        let (mut taken, mut bytes, mut paths, mut texts) = (0, 0, Vec::new(), Vec::new());
+        while let Some(path) = waiting.get(taken).filter(|_| bytes < REPORT_BYTES) {
+            taken += 1;
+            match tokio::fs::read(path).await {
+                Ok(text) => {
+                    bytes += text.len();
+                    paths.push(path);
+                    texts.push(String::from_utf8_lossy(&text).into_owned());
                 }
-            };
-            bytes += text.len();
-            texts.push(String::from_utf8_lossy(&text).into_owned());
-        }
-        if texts.is_empty() || relay.ask::<()>("/journal", &texts).await.is_err() {
-            return false;
-        }
-        lock(&self.finished).drain(..texts.len());
-        for path in waiting.iter().take(texts.len()) {
-            if let Err(error) = tokio::fs::remove_file(path).await {
-                tracing::error!(%error, "cannot remove a page of the journal");
+                Err(error) => tracing::error!(%error, "cannot read a page of the journal"),
             }
         }
-        texts.len() < waiting.len()
+        if !texts.is_empty() {
+            match relay.ask("/journal", &texts).await {
+                Ok(()) => remove(&paths).await,
+                Err(error) if error.is_final() => {
+                    tracing::error!(%error, "the server refused pages of the journal");
+                }
+                Err(_) => return false,
+            }
+        }
+        lock(&self.finished).drain(..taken);
+        taken < waiting.len()
+    }
+}
+
+async fn remove(paths: &[&PathBuf]) {
+    for path in paths {
+        if let Err(error) = tokio::fs::remove_file(path).await {
+            tracing::error!(%error, "cannot remove a page of the journal");
+        }
     }
 }
 

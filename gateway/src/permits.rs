@@ -31,6 +31,8 @@ struct Standing {
     next_wish: Instant,
     /// A task holds it until it expires, so that its credential is not kept longer.
     permit: Weak<InForce>,
+    /// The last permit's, so that no guest can have it parsed over and over.
+    definition: Option<Arc<Parsed>>,
 }
 
 struct InForce {
@@ -70,19 +72,17 @@ impl Wishing {
 impl Permits {
     pub fn course(&self, call: &Call) -> Course {
         let now = Instant::now();
-        let (permit, is_due) = self.with(call, |standing| {
-            let is_due = now >= standing.next_wish;
-            if is_due {
-                standing.next_wish = now + WISH_INTERVAL;
+        let permit = self.with(call, |standing| {
+            if now < standing.next_wish {
+                return Ok(standing.permit.upgrade());
             }
-            (standing.permit.upgrade(), is_due)
+            standing.next_wish = now + WISH_INTERVAL;
+            Err(standing.definition.clone())
         });
-        if is_due {
-            let known = permit.map(|permit| permit.definition.clone());
-            return Course::Wish(Wishing { since: now, known });
+        match permit {
+            Ok(permit) => (permit.and_then(|it| it.pass(call))).map_or(Course::Ask, Course::Pass),
+            Err(known) => Course::Wish(Wishing { since: now, known }),
         }
-        let credential = permit.and_then(|permit| permit.pass(call));
-        credential.map_or(Course::Ask, Course::Pass)
     }
 
     /// `None` if the permit makes no sense to this gateway, which then goes on asking.
@@ -113,6 +113,7 @@ impl Permits {
             // Answers may overtake each other.
             if (standing.permit.upgrade()).is_none_or(|held| held.expiry < permit.expiry) {
                 standing.permit = Arc::downgrade(&permit);
+                standing.definition = Some(permit.definition.clone());
             }
         });
         tokio::spawn(async move {
@@ -133,6 +134,7 @@ impl Permits {
             port: call.port,
             next_wish: Instant::now() - WISH_INTERVAL,
             permit: Weak::new(),
+            definition: None,
         }))
     }
 }

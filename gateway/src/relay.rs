@@ -32,6 +32,16 @@ pub enum RelayError {
     Malformed,
 }
 
+impl RelayError {
+    /// The same message would be refused for ever.
+    pub fn is_final(&self) -> bool {
+        matches!(
+            self,
+            Self::Status(StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY)
+        )
+    }
+}
+
 /// One connection, made when it is first needed.
 pub struct Relay {
     socket: PathBuf,

@@ -128,7 +128,7 @@ pub struct Call {
     pub path: String,
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
-    /// In Base64. Sent only after [`Verdict::NeedsBody`].
+    /// In Base64. Unless it is empty, it is sent only after [`Verdict::NeedsBody`].
     pub body: Option<String>,
 }
 

@@ -9,18 +9,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{Router, body::Bytes, http::HeaderMap, routing::get};
+use axum::{Router, body::Bytes, http::HeaderMap, routing::any};
 use bulkhead_tests::{
     Appliance, Outlet, block_on, until,
     upstream::{self, Host, Web},
 };
 use futures::future::join_all;
-use reqwest::{Certificate, Client, ClientBuilder, Proxy};
+use reqwest::{Certificate, Client, ClientBuilder, Method, Proxy};
 use tempfile::TempDir;
 use tokio::{
     net::TcpStream,
     process::{Child, Command},
     task::spawn_blocking,
+    time::sleep,
 };
 
 use crate::{
@@ -34,6 +35,8 @@ const SQUID: &str = "127.0.0.1:3128";
 const CONNECTIONS: usize = 16;
 const ROUNDS: usize = 3;
 const DURATION: Duration = Duration::from_secs(5);
+/// The last reads reach the audit log within this, and not during Squid's turn.
+const AUDIT_LAG: Duration = Duration::from_secs(1);
 const LARGE_MIB: u32 = 16;
 
 pub async fn measure(appliance: &Appliance, report: &mut Report) {
@@ -43,34 +46,44 @@ pub async fn measure(appliance: &Appliance, report: &mut Report) {
     let (_squid, _dir) = start_squid(&host).await;
 
     let (ca, outlet) = (upstream::authority().await.read("ca.pem"), Arc::new(outlet));
-    let through_squid = async |size| {
+    let through_squid = async |method, size| {
         let proxied = client(&ca).proxy(Proxy::https(format!("http://{SQUID}")).unwrap());
-        let load = spawn_blocking(move || block_on(per_second(proxied, size)));
+        let load = spawn_blocking(move || block_on(per_second(proxied, method, size)));
         load.await.unwrap()
     };
-    let through_gateway = async |size| {
+    let through_gateway = async |method, size| {
         let outlet = outlet.clone();
         let direct = client(&outlet.ca).resolve(HOST, SocketAddr::from((outlet.address, 443)));
-        let load = move || block_on(per_second(direct, size));
+        let load = move || block_on(per_second(direct, method, size));
         let load = spawn_blocking(move || outlet.namespace.within(load));
-        load.await.unwrap()
+        let rate = load.await.unwrap();
+        sleep(AUDIT_LAG).await;
+        rate
     };
 
     report.heading(&format!(
         "HTTPS with a credential added, on {CONNECTIONS} connections (medians of {ROUNDS})"
     ));
-    for (size, scale, unit, at_least) in [
-        ("small", 1.0, "/s", 2.0),
-        ("large", f64::from(LARGE_MIB), "MiB/s", 1.0),
+    for (method, size, scale, unit, at_least) in [
+        (Method::GET, "small", 1.0, "/s", 2.0),
+        (Method::PUT, "small", 1.0, "/s", 2.0),
+        (Method::GET, "large", f64::from(LARGE_MIB), "MiB/s", 1.0),
     ] {
         let (mut theirs, mut ours, mut cpu) = (Vec::new(), Vec::new(), Cpu::default());
         for _ in 0..ROUNDS {
-            theirs.push(through_squid(size).await);
-            ours.push(cpu.during(appliance, through_gateway(size)).await);
+            theirs.push(through_squid(method.clone(), size).await);
+            ours.push(
+                cpu.during(appliance, through_gateway(method.clone(), size))
+                    .await,
+            );
         }
         let requests = ours.iter().sum::<f64>() * DURATION.as_secs_f64();
         let (theirs, ours) = (median(theirs), median(ours));
-        report.figure(&format!("Squid, {size} replies"), theirs * scale, unit);
+        report.figure(
+            &format!("Squid, {method} with {size} replies"),
+            theirs * scale,
+            unit,
+        );
         report.figure("Bulkhead", ours * scale, unit);
         report.floor("  against the baseline", ours / theirs, at_least);
         report.profile("a request", &cpu, requests);
@@ -82,7 +95,7 @@ fn service() -> Router {
     let mut large = vec![0; (LARGE_MIB as usize) << 20];
     fastrand::fill(&mut large);
     let answer = |body: Bytes| {
-        get(async move |headers: HeaderMap| {
+        any(async move |headers: HeaderMap| {
             assert_eq!(headers["authorization"], format!("Bearer {SECRET}"));
             body
         })
@@ -145,14 +158,14 @@ fn client(ca: &str) -> ClientBuilder {
         .no_proxy()
 }
 
-async fn per_second(client: ClientBuilder, size: &str) -> f64 {
+async fn per_second(client: ClientBuilder, method: Method, size: &str) -> f64 {
     let (client, started) = (&client.build().unwrap(), Instant::now());
     let keep_asking = async |connection| {
         let mut count = 0_u32;
         while started.elapsed() < DURATION {
             // No two are alike, so nothing is gained by remembering one.
             let url = format!("https://{HOST}/{size}-{connection}-{count}");
-            let mut reply = client.get(url).send().await.unwrap();
+            let mut reply = client.request(method.clone(), url).send().await.unwrap();
             assert_eq!(reply.status(), 200, "{:?}", reply.text().await);
             while reply.chunk().await.unwrap().is_some() {}
             count += 1;

@@ -26,7 +26,7 @@ impl Outlet {
         upstream::introduce(appliance).await;
         let admin = appliance.admin_of("default").await;
         let definition = "version = 1\nname = 'service'\nauth = [{ name = 'key', kind = 'bearer' }]\n\
-                          tools = [{ name = 'read', routes = ['GET /{size}'] }]";
+                          tools = [{ name = 'read', routes = ['GET|PUT /{size}'] }]";
         let new = json!({ "definition": definition, "base_url": format!("https://{host}") });
         admin.post("/v1/admin/connectors", new).await.expect(201);
         let (path, secret) = (

@@ -66,7 +66,7 @@ pub async fn call(session: &Session, grant: &Grant, request: Request) -> Result<
         method: head.method.to_string(),
         path: head::path(&head.uri),
         headers: as_text(&head.headers)?,
-        body: None,
+        body: body.is_end_stream().then(String::new),
     };
     let mut room = sandbox.limits.room();
     let credential = match clear(sandbox, &call).await? {

@@ -24,12 +24,14 @@ mod reseal;
 pub(crate) mod retention;
 mod seal;
 mod search;
+mod secret;
 mod signing;
 mod syslog;
 
 use std::{fmt, path::Path, sync::Mutex};
 
 use aws_lc_rs::hmac;
+use bulkhead_connector::journal::Excerpt;
 use bulkhead_kms::{ApplianceKey, Secrets};
 use bulkhead_protocol::{StoreId, TenantId};
 use serde_json::{Value, json};
@@ -43,6 +45,7 @@ pub(crate) use self::{
     reseal::reseal,
     seal::{flush, keep_sealing},
     search::search,
+    secret::PageKey,
 };
 pub use self::{
     heads::HeadsError,
@@ -51,9 +54,6 @@ pub use self::{
     search::Filter,
 };
 use crate::{App, Result, batches::Batches, keys};
-
-/// Binds an entry's encrypted part to the audit log. Its own MAC binds it to the entry.
-const SECRET_CONTEXT: &str = "audit";
 
 #[derive(Debug)]
 pub struct Log {
@@ -147,7 +147,13 @@ impl Entry {
 
     /// As [`Self::secret`], for a caller that has the key.
     pub fn sealed(self, key: &Secrets, secret: &Value) -> Result<Self> {
-        let secret = Some(key.seal(SECRET_CONTEXT, secret.to_string().as_bytes())?);
+        let secret = Some(secret::seal(key, secret)?);
+        Ok(Self { secret, ..self })
+    }
+
+    /// As [`Self::secret`], for requests that a gateway has sealed.
+    pub(crate) fn excerpt(self, key: &PageKey, excerpt: &Excerpt) -> Result<Self> {
+        let secret = Some(secret::of_excerpt(key, excerpt)?);
         Ok(Self { secret, ..self })
     }
 }

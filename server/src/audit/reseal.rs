@@ -2,7 +2,7 @@
 
 use bulkhead_protocol::TenantId;
 
-use super::{SECRET_CONTEXT, chain::secret_mac, seal::seal};
+use super::{chain::secret_mac, seal::seal, secret};
 use crate::{App, Result, keys};
 
 const BATCH: i64 = 1000;
@@ -44,7 +44,7 @@ pub(crate) async fn reseal(app: &App, tenant: TenantId) -> Result<()> {
         {
             // An entry that has been tampered with stays as it is, for verification to find.
             if found == secret_mac(&app.audit.key, &mac, &secret)
-                && let Ok(secret) = key.reseal(SECRET_CONTEXT, &secret)
+                && let Some(secret) = secret::reseal(&key, &secret)
             {
                 seqs.push(seq);
                 macs.push(secret_mac(&app.audit.key, &mac, &secret));

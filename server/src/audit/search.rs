@@ -9,10 +9,11 @@ use time::{OffsetDateTime, serde::rfc3339};
 use utoipa::IntoParams;
 
 use super::{
-    AuditEntry, Chain, SECRET_CONTEXT,
+    AuditEntry, Chain,
     chain::{Fault, Head, Sealed, Verifier},
     retention,
     seal::seal,
+    secret,
 };
 use crate::{
     App, Error, Result,
@@ -122,10 +123,7 @@ impl Chain {
 impl Sealed {
     pub(super) fn open(self, key: Option<&Secrets>) -> AuditEntry {
         let content = self.content;
-        let secret = content.secret.as_ref().and_then(|secret| {
-            let json = key?.open(SECRET_CONTEXT, secret).ok()?;
-            serde_json::from_slice(&json).ok()
-        });
+        let secret = (content.secret.as_ref()).and_then(|stored| secret::open(key?, stored));
         AuditEntry {
             seq: self.head.seq,
             at: content.at,

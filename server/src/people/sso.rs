@@ -27,6 +27,8 @@ use super::{
 use crate::{
     Actor, App, Code, Error, Result, Role,
     audit::{self, Chain, Entry},
+    connectors::permits,
+    db::Tx,
     manage::trust,
 };
 
@@ -140,7 +142,7 @@ pub async fn save(app: &App, person: &Person, test: &str) -> Result<()> {
     let done = sqlx::query("UPDATE sessions SET sealed_draft = NULL WHERE id = $1");
     done.bind(person.session).execute(&mut *tx).await?;
     install(app, &mut tx, &actor, realm, &registration).await?;
-    Ok(tx.commit().await?)
+    commit(tx).await
 }
 
 /// Saves settings without a test sign-in, if the provider answers and accepts the client.
@@ -170,7 +172,7 @@ pub async fn set(
     let guard = LockoutGuard::before(&mut tx, realm).await?;
     install(app, &mut tx, actor, realm, &registration).await?;
     guard.check(&mut tx).await?;
-    tx.commit().await?;
+    commit(tx).await?;
     Ok(registration.settings)
 }
 
@@ -197,7 +199,14 @@ pub async fn remove(app: &App, actor: &Actor, realm: Chain) -> Result<()> {
     removed.ok_or_else(|| Error::not_found("identity provider"))?;
     roster::settle(&mut tx, realm, None).await?;
     audit::record(app, &mut tx, realm, actor, Entry::new("sso.remove", realm)).await?;
-    Ok(tx.commit().await?)
+    commit(tx).await
+}
+
+/// New settings may have cost someone their role, and their sandboxes a connector.
+async fn commit(tx: Tx) -> Result<()> {
+    tx.commit().await?;
+    permits::outlast().await;
+    Ok(())
 }
 
 /// Refuses to stop trusting `authority` (PEM) if the operators' provider depends on it.

@@ -92,8 +92,18 @@ fn facts(entry: &AuditEntry) -> Vec<(&str, String)> {
     let parts = [Some(&entry.detail), entry.secret.as_ref()].into_iter();
     let fields = parts.filter_map(|part| part?.as_object()).flatten();
     let given = fields.filter(|(_, value)| !value.is_null());
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
     given.map(|(name, value)| (&**name, text(value))).collect()
+}
+
+/// A list has an item on each line.
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) if !items.is_empty() => {
+            Vec::from_iter(items.iter().map(text)).join("\n")
+        }
+        other => other.to_string(),
+    }
 }
 
 fn filter(input: &Input) -> Result<Filter> {

@@ -6,18 +6,14 @@ use bulkhead_connector::{
     journal::Writer,
     permit::{Permit, Wish, fingerprint},
 };
-use bulkhead_protocol::{NodeId, gateway::Call};
 use serde_json::json;
 
 use super::{FILE, World};
-use crate::{Actor, connectors::permits, keys};
+use crate::{Actor, audit, connectors::permits, keys};
 
 impl World {
     async fn permit(&self, request: &str, known: Option<String>) -> Option<Permit> {
-        let call = Call {
-            body: None,
-            ..self.request(request)
-        };
+        let call = self.request(request);
         let answer = permits::answer(&self.server.app, self.node, Wish { call, known });
         answer.await.unwrap().permit
     }
@@ -72,6 +68,7 @@ async fn no_permit_is_in_force_once_a_change_has_been_answered() {
         ("DELETE /connectors/tracker", json!({})),
         ("DELETE /accounts/{account}", json!({})),
         ("POST /members/{ann}/disable", json!({})),
+        ("DELETE /sso", json!({})),
         ("PUT /apps/{app}/quarantine", json!({})),
     ] {
         let world = World::new("person").await;
@@ -97,27 +94,35 @@ async fn no_permit_is_in_force_once_a_change_has_been_answered() {
 async fn a_page_is_audited_whole_even_when_its_sandbox_or_key_has_gone() {
     let world = World::new("token").await;
     let app = &world.server.app;
-    let pages = [world.page_of(250).await, "damaged".into()];
-    let late = [world.page_of(3).await];
+    let pages = ["damaged".into(), world.page_of(250).await];
     world.server.sql("DELETE FROM sandboxes").await;
-
-    let by_stranger = permits::record(app, NodeId::random(), &pages);
-    by_stranger.await.unwrap();
-    permits::record(app, world.node, &pages).await.unwrap();
-    let entries = world.audited("tool.call_more").await;
-    let counts = entries.iter().map(|entry| &entry["detail"]["count"]);
-    assert_eq!(json!(Vec::from_iter(counts)), json!([50, 100, 100]));
-    let (entry, detail) = (&entries[0], &entries[0]["detail"]);
-    assert_eq!(
-        json!([entry["object"], detail["user"], detail["tool"]]),
-        json!([world.sandbox, world.ann, "read"])
-    );
-    assert_eq!(entry["secret"]["requests"][49], "GET /private-249");
-    world.assert_nowhere("private-249").await;
-
     let revoked = keys::revoke(app, &Actor::Operator, world.tenant);
     revoked.await.unwrap();
-    permits::record(app, world.node, &late).await.unwrap();
-    let newest = world.audited("tool.call_more").await.remove(0);
-    assert_eq!(newest["detail"]["count"], 3);
+
+    permits::record(app, world.node, &pages).await.unwrap();
+    let entries = world.audited("tool.call_more").await;
+    let counts = entries.iter().map(|it| it["detail"]["count"].as_u64());
+    assert_eq!(counts.sum::<Option<u64>>(), Some(250));
+    let (entry, detail) = (&entries[0], &entries[0]["detail"]);
+    assert_eq!(
+        json!([
+            entry["object"],
+            entry["locked"],
+            detail["user"],
+            detail["tool"]
+        ]),
+        json!([world.sandbox, true, world.ann, "read"])
+    );
+    world.assert_nowhere("private-249").await;
+
+    let restored = keys::restore(app, &Actor::Operator, world.tenant);
+    restored.await.unwrap();
+    let expected = Vec::from_iter((0..250).map(|number| format!("GET /private-{number}")));
+    for _ in ["as the gateway sealed them", "as a rekey leaves them"] {
+        let entries = world.audited("tool.call_more").await;
+        let lists = entries.iter().rev().map(|it| &it["secret"]["requests"]);
+        let requests = Vec::from_iter(lists.flat_map(|list| list.as_array().unwrap()));
+        assert_eq!(json!(requests), json!(expected));
+        audit::reseal(app, world.tenant).await.unwrap();
+    }
 }
