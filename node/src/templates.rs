@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// Changes whenever the VMMs' devices or the kernel's arguments do.
-const MACHINE_VERSION: u32 = 1;
+const MACHINE_VERSION: u32 = 2;
 /// The least recently used beyond these are dropped, and booted again when asked for.
 const MAX_CACHED: usize = 8;
 const ID_FILE: &str = "id";

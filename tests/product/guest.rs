@@ -9,6 +9,13 @@ fn small() -> serde_json::Value {
 }
 
 #[tokio::test]
+async fn an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong() {
+    let sandbox = shared::app().await.create().await;
+    let flags = sandbox.run("grep -m1 ^flags /proc/cpuinfo").await;
+    assert_eq!(flags.contains(" cx16"), bulkhead_tests::vmm() != "qemu");
+}
+
+#[tokio::test]
 async fn a_process_that_exhausts_memory_dies_alone() {
     let sandbox = shared::app().await.create_with(small()).await;
     let bystander = sandbox.spawn("sleep 6000").await;

@@ -136,7 +136,8 @@ pub fn arguments(size: Size, launch: Launch) -> Vec<String> {
 
 fn kernel_arguments() -> String {
     // With addresses randomised, QEMU would translate a program afresh each time that it runs.
-    let arguments = format!("{KERNEL_ARGUMENTS} reboot=t norandmaps");
+    // QEMU 7.2's `cmpxchg16b` can leave garbage in the flags, which crashes the kernel's allocator.
+    let arguments = format!("{KERNEL_ARGUMENTS} reboot=t norandmaps clearcpuid=cx16");
     // The guest reads the host's counter. On a busy host it would measure the rate wrongly.
     match host::tsc_khz() {
         Some(khz) => format!("{arguments} tsc=reliable tsc_early_khz={khz}"),
