@@ -28,6 +28,7 @@ const SPARE_MIB: f64 = 32.0;
 #[derive(Debug, Default)]
 struct Tally {
     operations: AtomicU32,
+    numbers: AtomicU32,
     unanswered: AtomicU32,
     checks: AtomicU32,
     exact_checks: AtomicU32,
@@ -67,11 +68,13 @@ impl Worker<'_> {
         self.exchange().await;
     }
 
-    /// Checks the sandbox's number, and gives it another.
+    /// Checks the sandbox's number, and gives it a higher one. A command that got no answer may
+    /// still be running, and must not overwrite what a later one has written.
     async fn exchange(&mut self) {
-        let number = self.rng.u32(1..);
+        let number = self.tally.numbers.fetch_add(1, Relaxed) + 1;
         let line = format!(
-            "readlink number || echo 0; ln -s {number} new.{number}; mv -T new.{number} number"
+            "exec 9>lock; flock 9; found=$(readlink number || echo 0); echo $found
+             ((found > {number})) || {{ ln -s {number} new.{number}; mv -T new.{number} number; }}"
         );
         let command = self.sandbox.request(Method::POST, "/commands");
         let reply = try_call(command.json(&json!({ "command": line }))).await;
