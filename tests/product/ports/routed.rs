@@ -91,6 +91,8 @@ async fn a_port_is_reached_by_its_owner_and_never_acts_as_the_portal() {
     imposed.expect(200);
     assert!(refusal(get(8000, "/"), 403).await.contains("quarantine"));
     assert!(admin.delete(&quarantine).await.status < 300);
+    // The quarantine may have suspended it by now.
+    sandbox.resume().await;
 
     let own = format!("/v1/sandboxes/{}", sandbox.id);
     (app.patch(&own, json!({ "wake_on_access": false })).await).expect(200);
