@@ -13,6 +13,7 @@ use utoipa::{
     openapi::{
         self, Components, Content, OpenApi, Ref, RefOr, Required, Schema,
         path::{Operation, Parameter, ParameterIn},
+        schema::ArrayItems,
         security::{Http, HttpAuthScheme, SecurityScheme},
     },
 };
@@ -33,7 +34,10 @@ pub(super) fn complete(document: &mut OpenApi) {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("api_key", bearer);
-    open_flattened(components);
+    let named = components.clone();
+    for schema in components.schemas.values_mut() {
+        open_flattened(schema, &named);
+    }
 
     let schema = Ref::from_schema_name("Problem");
     let problem = openapi::Response::builder()
@@ -62,23 +66,32 @@ pub(super) fn complete(document: &mut OpenApi) {
 }
 
 /// An object that refuses unknown fields in a request has others beside it where it is flattened.
-fn open_flattened(components: &mut Components) {
-    let named = components.schemas.clone();
-    for schema in components.schemas.values_mut() {
-        let RefOr::T(Schema::AllOf(whole)) = schema else {
-            continue;
-        };
-        for part in &mut whole.items {
-            if let RefOr::Ref(reference) = part
-                && let Some((_, name)) = reference.ref_location.rsplit_once('/')
-                && let Some(RefOr::T(Schema::Object(object))) = named.get(name)
-                && object.additional_properties.is_some()
-            {
-                let mut open = object.clone();
-                open.additional_properties = None;
-                *part = open.into();
+fn open_flattened(schema: &mut RefOr<Schema>, named: &Components) {
+    match schema {
+        RefOr::T(Schema::Object(object)) => {
+            for property in object.properties.values_mut() {
+                open_flattened(property, named);
             }
         }
+        RefOr::T(Schema::Array(array)) => {
+            if let ArrayItems::RefOrSchema(item) = &mut array.items {
+                open_flattened(item, named);
+            }
+        }
+        RefOr::T(Schema::AllOf(whole)) => {
+            for part in &mut whole.items {
+                if let RefOr::Ref(reference) = part
+                    && let Some((_, name)) = reference.ref_location.rsplit_once('/')
+                    && let Some(RefOr::T(Schema::Object(object))) = named.schemas.get(name)
+                    && object.additional_properties.is_some()
+                {
+                    let mut open = object.clone();
+                    open.additional_properties = None;
+                    *part = open.into();
+                }
+            }
+        }
+        _ => {}
     }
 }
 

@@ -32,18 +32,15 @@ async fn the_openapi_document_changes_only_on_purpose() {
 async fn no_part_of_a_schema_forbids_the_fields_of_another() {
     let server = Server::start().await;
     let document = server.call("", "GET /openapi.json", "").await.ok();
-    let schemas = document["components"]["schemas"].as_object().unwrap();
-    for (name, schema) in schemas {
-        for part in schema["allOf"].as_array().into_iter().flatten() {
-            let named = part["$ref"]
-                .as_str()
-                .and_then(|it| document.pointer(&it[1..]));
-            assert_ne!(
-                named.unwrap_or(part)["additionalProperties"],
-                false,
-                "{name}"
-            );
+    let mut nodes = vec![&document];
+    while let Some(node) = nodes.pop() {
+        for part in node["allOf"].as_array().into_iter().flatten() {
+            let named = |name: &str| document.pointer(name.strip_prefix('#')?);
+            let part = part["$ref"].as_str().and_then(named).unwrap_or(part);
+            assert_ne!(part["additionalProperties"], false, "{node}");
         }
+        nodes.extend(node.as_array().into_iter().flatten());
+        nodes.extend(node.as_object().into_iter().flat_map(|it| it.values()));
     }
 }
 
