@@ -5,7 +5,7 @@ use bulkhead_protocol::{ApiKeyId, AppId, TenantId, random_bytes};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
-use sqlx::{FromRow, PgConnection};
+use sqlx::{FromRow, PgConnection, Postgres, postgres::PgArguments, query::QueryAs};
 use time::{Duration, OffsetDateTime, serde::rfc3339};
 use utoipa::ToSchema;
 
@@ -199,6 +199,29 @@ pub(crate) async fn revoke(
     Ok(key)
 }
 
+#[derive(FromRow)]
+struct CallerRow {
+    tenant_id: TenantId,
+    #[sqlx(flatten)]
+    key: ApiKey,
+    #[sqlx(json)]
+    quotas: Quotas,
+    #[sqlx(json)]
+    settings: Settings,
+}
+
+/// A statement for each column, since PostgreSQL would plan an `OR` anew for every request.
+macro_rules! caller_where {
+    ($condition:literal) => {
+        sqlx::query_as(concat!(
+            "SELECT k.*, a.name AS app, t.quotas, t.settings FROM api_keys k
+             JOIN apps a ON (a.tenant_id, a.id) = (k.tenant_id, k.app_id)
+             JOIN tenants t ON t.id = k.tenant_id WHERE ",
+            $condition
+        ))
+    };
+}
+
 /// Whose key this is, and whether it has lapsed. Nothing is cached, so a revocation or a changed
 /// quota holds from the next request on.
 pub(crate) async fn identify(
@@ -208,7 +231,7 @@ pub(crate) async fn identify(
 ) -> Result<Option<(Caller, Option<Lapse>)>> {
     let key = secret.strip_prefix(E2B_MARK);
     let sha256 = key.map_or_else(|| hash(secret), |key| hash(&format!("{MARK}{key}")));
-    look_up(app, Some(sha256), None, now).await
+    look_up(app, caller_where!("k.sha256 = $1").bind(sha256), now).await
 }
 
 /// As [`identify`], for the key that a token stands for.
@@ -217,36 +240,15 @@ pub(crate) async fn identify_by_id(
     key: ApiKeyId,
     now: OffsetDateTime,
 ) -> Result<Option<(Caller, Option<Lapse>)>> {
-    look_up(app, None, Some(key), now).await
+    look_up(app, caller_where!("k.id = $1").bind(key), now).await
 }
 
 async fn look_up(
     app: &App,
-    sha256: Option<Vec<u8>>,
-    id: Option<ApiKeyId>,
+    query: QueryAs<'_, Postgres, CallerRow, PgArguments>,
     now: OffsetDateTime,
 ) -> Result<Option<(Caller, Option<Lapse>)>> {
-    #[derive(FromRow)]
-    struct Row {
-        tenant_id: TenantId,
-        #[sqlx(flatten)]
-        key: ApiKey,
-        #[sqlx(json)]
-        quotas: Quotas,
-        #[sqlx(json)]
-        settings: Settings,
-    }
-
-    let row: Option<Row> = sqlx::query_as(
-        "SELECT k.*, a.name AS app, t.quotas, t.settings FROM api_keys k
-         JOIN apps a ON (a.tenant_id, a.id) = (k.tenant_id, k.app_id)
-         JOIN tenants t ON t.id = k.tenant_id
-         WHERE k.sha256 = $1 OR k.id = $2",
-    )
-    .bind(sha256)
-    .bind(id)
-    .fetch_optional(&mut *app.db.lookup().await?)
-    .await?;
+    let row = query.fetch_optional(&mut *app.db.lookup().await?).await?;
     Ok(row.map(|row| {
         let lapse = row.key.lapse(now);
         let caller = Caller {

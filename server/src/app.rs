@@ -17,9 +17,7 @@ use time::OffsetDateTime;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Config, StartError,
-    api::auth::RateLimits,
-    audit,
+    Config, StartError, audit,
     backup::import::Pending,
     batches::Batches,
     certificates::{self, Authorities},
@@ -31,6 +29,7 @@ use crate::{
     network::epochs,
     observe::Metrics,
     ports::Ports,
+    rate_limits::RateLimits,
     store::{self, SiteStore},
     trial::Trial,
 };

@@ -20,8 +20,9 @@ use crate::{Error, Result, StartError, app::locked, backup::import::Pending};
 
 pub(crate) static MIGRATOR: Migrator = sqlx::migrate!("../migrations");
 
-const CONNECTIONS: u32 = 24;
+const CONNECTIONS: u32 = 22;
 const LOOKUP_CONNECTIONS: u32 = 6;
+const CHORE_CONNECTIONS: u32 = 2;
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(30);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const START_RETRY: Duration = Duration::from_millis(50);
@@ -41,6 +42,7 @@ pub type Tx = Transaction<'static, Postgres>;
 pub struct Db {
     pool: PgPool,
     lookups: PgPool,
+    chores: Mutex<PgPool>,
     up: watch::Sender<bool>,
     /// When it last failed to answer.
     failed_at: Mutex<Option<Instant>>,
@@ -71,6 +73,7 @@ impl Db {
         Ok(Self {
             pool: pool(&options, CONNECTIONS),
             lookups: pool(&options, LOOKUP_CONNECTIONS),
+            chores: pool(&options, CHORE_CONNECTIONS).into(),
             up: watch::Sender::new(true),
             failed_at: Mutex::default(),
         })
@@ -105,6 +108,14 @@ impl Db {
     /// caller that holds a transaction cannot deadlock by asking for it.
     pub async fn lookup(&self) -> Result<PoolConnection<Postgres>> {
         self.while_up(self.lookups.acquire()).await
+    }
+
+    /// Sees every tenant, for the short statements with which chores look for work. Chores come
+    /// due together, and would spread requests over many connections, each of which has to plan
+    /// every statement anew.
+    pub(crate) async fn chore(&self) -> Result<PoolConnection<Postgres>> {
+        let chores = locked(&self.chores).clone();
+        self.while_up(chores.acquire()).await
     }
 
     pub(crate) fn is_up(&self) -> bool {
@@ -151,7 +162,11 @@ impl Db {
             match probed.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into()))) {
                 Ok(alive) => {
                     connection = Some(alive);
-                    if !self.up.send_replace(true) {
+                    if !self.is_up() {
+                        // Its few connections may all still wait for a host that has vanished.
+                        *locked(&self.chores) =
+                            pool(&self.pool.connect_options(), CHORE_CONNECTIONS);
+                        self.up.send_replace(true);
                         tracing::info!("the database is back");
                     }
                 }
@@ -176,7 +191,8 @@ impl Db {
     }
 
     pub(crate) async fn close(&self) {
-        tokio::join!(self.pool.close(), self.lookups.close());
+        let chores = locked(&self.chores).clone();
+        tokio::join!(self.pool.close(), self.lookups.close(), chores.close());
     }
 }
 

@@ -39,6 +39,7 @@ mod observe;
 mod paging;
 pub mod people;
 mod ports;
+mod rate_limits;
 mod reconciler;
 mod role;
 mod run;

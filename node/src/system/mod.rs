@@ -51,7 +51,7 @@ pub async fn retry<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>
 
 /// Notices a quick event quickly, without spinning on a slow one.
 pub fn poll_interval(waiting_since: Instant) -> Duration {
-    (waiting_since.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(100))
+    (waiting_since.elapsed() / 50).clamp(Duration::from_millis(1), Duration::from_millis(100))
 }
 
 /// [`run_at`], for a program on `PATH`.

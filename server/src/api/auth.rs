@@ -1,7 +1,5 @@
 //! The gate before every `/v1` route: the API key, the request rate, and the audit of denials.
 
-use std::{collections::HashMap, num::NonZeroU32, sync::Mutex};
-
 use axum::{
     extract::{FromRequestParts, Request, State},
     http::{Extensions, HeaderMap, header, request::Parts},
@@ -9,8 +7,6 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bulkhead_net::Peer;
-use bulkhead_protocol::{ApiKeyId, TenantId};
-use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use time::OffsetDateTime;
 use tracing::{Span, field::display};
 
@@ -18,43 +14,11 @@ use super::admin::gate;
 use crate::{
     Actor, App, Caller, Code, Error, Result,
     api_keys::{self, Lapse},
-    app::locked,
     audit,
     manage::admin_keys,
     observe::Route,
+    rate_limits::Limited,
 };
-
-/// Each server counts the requests that it answers itself.
-#[derive(Debug, Default)]
-pub struct RateLimits(Mutex<HashMap<Limited, (NonZeroU32, DefaultDirectRateLimiter)>>);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Limited {
-    Tenant(TenantId),
-    Ports(TenantId),
-    PublicPorts(TenantId),
-    AdminKey(ApiKeyId),
-}
-
-impl RateLimits {
-    pub(crate) fn check(&self, who: Limited, rate: NonZeroU32) -> Result<()> {
-        let fresh = || (rate, RateLimiter::direct(Quota::per_second(rate)));
-        let mut limits = locked(&self.0);
-        let limit = limits.entry(who).or_insert_with(fresh);
-        if limit.0 != rate {
-            *limit = fresh();
-        }
-        limit.1.check().map_err(|_| {
-            let limit = match who {
-                Limited::Tenant(_) | Limited::Ports(_) | Limited::PublicPorts(_) => {
-                    "the tenant's quota `requests_per_s`"
-                }
-                Limited::AdminKey(_) => "an admin key's limit of requests a second",
-            };
-            Error::new(Code::RateLimited, format!("{limit} is {rate}; slow down"))
-        })
-    }
-}
 
 pub(super) async fn middleware(State(app): State<App>, request: Request, next: Next) -> Response {
     let mut actor = Actor::Anonymous;

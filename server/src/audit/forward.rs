@@ -228,7 +228,7 @@ pub(crate) async fn dispatch(app: &App) -> Result<()> {
          RETURNING *",
     )
     .bind(TURN)
-    .fetch_all(&mut *app.db.connection().await?)
+    .fetch_all(&mut *app.db.chore().await?)
     .await?;
     for row in due {
         let own = app.clone();

@@ -210,7 +210,7 @@ pub async fn announce(
 /// Closes the holds of servers that have died.
 pub async fn sweep(app: &App) -> Result<()> {
     let lapsed = sqlx::query_scalar("SELECT id FROM approvals WHERE awaited_until <= now()");
-    let lapsed = lapsed.fetch_all(&mut *app.db.connection().await?).await?;
+    let lapsed = lapsed.fetch_all(&mut *app.db.chore().await?).await?;
     for id in lapsed {
         close(app, id, Outcome::Abandoned).await?;
     }

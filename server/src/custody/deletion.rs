@@ -70,7 +70,8 @@ pub async fn deleted_among(db: &mut PgConnection, tenants: &[TenantId]) -> Resul
 
 pub async fn sweep_all(app: &App) -> Result<()> {
     let query = sqlx::query_scalar("SELECT id FROM deleted_tenants WHERE NOT is_swept");
-    for tenant in query.fetch_all(app.db.pool()).await? {
+    let unswept = query.fetch_all(&mut *app.db.chore().await?).await?;
+    for tenant in unswept {
         sweep(app, tenant).await?;
     }
     Ok(())
@@ -81,12 +82,7 @@ async fn sweep(app: &App, tenant: TenantId) -> Result<()> {
     if hold::is_held(&mut *app.db.lookup().await?).await? {
         return Ok(());
     }
-    let inventory = app
-        .store
-        .get()?
-        .inventory(tenant)
-        .await
-        .map_err(Error::store)?;
+    let inventory = app.store.inventory(tenant).await?;
     inventory
         .collect(&Live::default())
         .await

@@ -57,7 +57,10 @@ pub async fn heartbeat(
         .into_iter()
         .map(|lease| (lease.tenant, lease))
         .collect();
-    let deleted = deletion::deleted_among(&mut db, &tenants).await?;
+    let deleted = match tenants.iter().all(|tenant| leases.contains_key(tenant)) {
+        true => Vec::new(),
+        false => deletion::deleted_among(&mut db, &tenants).await?,
+    };
     let departed = departed_among(&mut db, node, &tenants).await?;
     drop(db);
 

@@ -74,19 +74,20 @@ pub(super) async fn blocks_starts(app: &App, tenant: TenantId) -> Result<bool> {
 
 /// Starts work on each rekey that no live server has.
 pub(super) async fn take_up(app: &App) -> Result<()> {
+    let mut db = app.db.chore().await?;
     sqlx::query(
         "INSERT INTO rekeys (tenant_id, old_version)
          SELECT tenant_id, min(version) FROM tenant_keys GROUP BY tenant_id HAVING count(*) > 1
          ON CONFLICT DO NOTHING",
     )
-    .execute(app.db.pool())
+    .execute(&mut *db)
     .await?;
     let free = sqlx::query_scalar(
         "UPDATE rekeys SET worker = $1 WHERE worker = $1 OR NOT is_present(worker) RETURNING tenant_id",
     );
     for tenant in free
         .bind(app.lifecycle.presence)
-        .fetch_all(app.db.pool())
+        .fetch_all(&mut *db)
         .await?
     {
         if let Some(turn) = app.lifecycle.rekeys.take_if_free(tenant) {
@@ -170,12 +171,7 @@ impl Rekey {
 
     async fn reseal_snapshots(&self, app: &App) -> Result<()> {
         let (tenant, version) = (self.tenant_id, self.old_version);
-        let inventory = app
-            .store
-            .get()?
-            .inventory(tenant)
-            .await
-            .map_err(Error::store)?;
+        let inventory = app.store.inventory(tenant).await?;
         let (old, new) = (
             keys::unwrap(app, tenant, version).await?,
             keys::unwrap(app, tenant, version + 1).await?,

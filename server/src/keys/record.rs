@@ -173,41 +173,48 @@ pub(super) struct Record {
     pub newest: Version,
 }
 
+#[derive(FromRow)]
+struct Row {
+    #[sqlx(flatten)]
+    standing: Standing,
+    #[sqlx(flatten)]
+    version: Version,
+}
+
+macro_rules! rows_where {
+    ($condition:literal) => {
+        sqlx::query_as::<_, Row>(concat!(
+            "SELECT *, statement_timestamp() AS now FROM key_states JOIN tenant_keys USING (tenant_id)
+             WHERE ", $condition, " ORDER BY tenant_id, version"
+        ))
+    };
+}
+
 impl Record {
+    /// Every request comes this way, and PostgreSQL would plan `ANY` anew for each.
     pub(super) async fn load(app: &App, tenant: TenantId) -> Result<Self> {
-        let records = Self::load_many(&mut *app.db.lookup().await?, &[tenant]).await?;
-        let record = records.into_iter().next();
-        record.ok_or_else(|| Error::not_found("tenant"))
+        let query = rows_where!("tenant_id = $1").bind(tenant);
+        let rows = query.fetch_all(&mut *app.db.lookup().await?).await?;
+        Self::of(&rows).ok_or_else(|| Error::not_found("tenant"))
     }
 
     pub(super) async fn load_many(
         connection: &mut PgConnection,
         tenants: &[TenantId],
     ) -> Result<Vec<Self>> {
-        #[derive(FromRow)]
-        struct Row {
-            #[sqlx(flatten)]
-            standing: Standing,
-            #[sqlx(flatten)]
-            version: Version,
-        }
-        let rows: Vec<Row> = sqlx::query_as(
-            "SELECT *, statement_timestamp() AS now FROM key_states JOIN tenant_keys USING (tenant_id)
-             WHERE tenant_id = ANY($1) ORDER BY tenant_id, version",
-        )
-        .bind(tenants)
-        .fetch_all(connection)
-        .await?;
-        let record = |rows: &[Row]| {
-            let (newest, older) = rows.split_last()?;
-            Some(Self {
-                standing: newest.standing.clone(),
-                retiring: older.last().map(|row| row.version.clone()),
-                newest: newest.version.clone(),
-            })
-        };
+        let query = rows_where!("tenant_id = ANY($1)").bind(tenants);
+        let rows = query.fetch_all(connection).await?;
         let tenants = rows.chunk_by(|a, b| a.standing.tenant_id == b.standing.tenant_id);
-        Ok(tenants.filter_map(record).collect())
+        Ok(tenants.filter_map(Self::of).collect())
+    }
+
+    fn of(rows: &[Row]) -> Option<Self> {
+        let (newest, older) = rows.split_last()?;
+        Some(Self {
+            standing: newest.standing.clone(),
+            retiring: older.last().map(|row| row.version.clone()),
+            newest: newest.version.clone(),
+        })
     }
 
     pub(super) fn tenant(&self) -> TenantId {

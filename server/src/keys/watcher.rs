@@ -27,10 +27,12 @@ pub async fn watch(app: &App) {
     let check_and_follow = || async {
         let in_flight = InFlight::default();
         tokio::join!(
-            every(TICK, "check tenants' keys", || start_checks(
-                app, &in_flight
-            )),
-            every(TICK, "follow tenants' keys", || follow(app)),
+            every(TICK, "check tenants' keys", || async {
+                start_checks(app, &in_flight).await.and(follow(app).await)
+            }),
+            every(CHECK_INTERVAL, "count tenants' keys", || async {
+                app.keys.metrics.refresh(&mut *app.db.chore().await?).await
+            }),
         )
     };
     tokio::join!(
@@ -84,5 +86,5 @@ async fn follow(app: &App) -> Result<()> {
     for tenant in tenants {
         app.keys.follow(tenant, records.get(&tenant).copied(), read);
     }
-    app.keys.metrics.refresh(&mut connection).await
+    Ok(())
 }

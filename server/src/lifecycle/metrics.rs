@@ -78,7 +78,7 @@ pub async fn count_sandboxes(app: &App) -> Result<()> {
          FROM unnest(ARRAY['creating', 'running', 'paused', 'suspended', 'failed']) state
          LEFT JOIN sandbox_counts USING (state) GROUP BY state",
     )
-    .fetch_all(&mut *app.db.connection().await?)
+    .fetch_all(&mut *app.db.chore().await?)
     .await?;
     for (state, count) in counts {
         app.lifecycle

@@ -117,7 +117,7 @@ pub(crate) async fn sample(app: &App) -> Result<()> {
              disk_mib = greatest(old.disk_mib, excluded.disk_mib),
              snapshot_mib = greatest(old.snapshot_mib, excluded.snapshot_mib)",
     )
-    .execute(&mut *app.db.connection().await?)
+    .execute(&mut *app.db.chore().await?)
     .await?;
     Ok(())
 }

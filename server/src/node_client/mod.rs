@@ -71,11 +71,10 @@ impl NodeClient {
     pub async fn of(app: &App, node: NodeId) -> Result<Self> {
         let connections = &app.lifecycle.connections;
         let given_up = (locked(&connections.given_up).entry(node).or_default()).clone();
-        let found = nodes::get(&mut *app.db.lookup().await?, node).await?;
-        if !found.ready && loss::is_given_up(&mut *app.db.lookup().await?, node).await? {
+        let (ready, report) = nodes::contact(&mut *app.db.lookup().await?, node).await?;
+        if !ready && loss::is_given_up(&mut *app.db.lookup().await?, node).await? {
             return Err(NodeError::GivenUp(node).into());
         }
-        let report = found.report.filter(|_| !found.revoked);
         if report.is_none() {
             locked(&connections.open).remove(&node);
         }

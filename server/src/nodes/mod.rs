@@ -133,6 +133,22 @@ pub async fn get(connection: &mut PgConnection, id: NodeId) -> Result<Node> {
     node.ok_or_else(|| Error::not_found("node"))
 }
 
+/// Whether the node is ready, and its report unless it is revoked: all that a call to it needs.
+pub(crate) async fn contact(
+    connection: &mut PgConnection,
+    id: NodeId,
+) -> Result<(bool, Option<Report>)> {
+    let query = sqlx::query_as(
+        "SELECT coalesce(heartbeat_at > now() - $2 AND revoked_at IS NULL, false),
+                CASE WHEN revoked_at IS NULL THEN report END
+         FROM nodes WHERE id = $1",
+    );
+    let row = query.bind(id).bind(RUN_LEASE).fetch_optional(connection);
+    let (ready, report): (_, Option<Json<_>>) =
+        row.await?.ok_or_else(|| Error::not_found("node"))?;
+    Ok((ready, report.map(|Json(report)| report)))
+}
+
 pub(crate) fn too_old() -> Error {
     let detail = "this needs a node of the current release; the operator must upgrade one";
     Error::new(Code::NodeUnavailable, detail)

@@ -11,8 +11,9 @@ use time::OffsetDateTime;
 use super::{Address, address::Naming, links};
 use crate::{
     Actor, App, Code, Error, Result, Scope,
-    api::auth::{self, Limited},
+    api::auth,
     api_keys,
+    rate_limits::Limited,
     sandboxes::{
         self, Guest, Sandbox,
         tokens::{self, Purpose},

@@ -127,6 +127,9 @@ async fn evictable(
     node: NodeId,
     mut local: Vec<LocalSnapshot>,
 ) -> Result<Vec<LocalSnapshot>> {
+    if local.is_empty() {
+        return Ok(local);
+    }
     let wanted: Vec<SnapshotId> = sqlx::query_scalar(
         "SELECT files_id FROM snapshots p
          WHERE files_id = ANY($2) AND (

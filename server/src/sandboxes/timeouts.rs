@@ -41,7 +41,7 @@ pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
          RETURNING tenant_id, id, node_id",
     )
     .bind(busy);
-    Ok(due.fetch_optional(&mut *app.db.connection().await?).await?)
+    Ok(due.fetch_optional(&mut *app.db.chore().await?).await?)
 }
 
 pub async fn enforce(app: App, target: Target) -> Result<()> {

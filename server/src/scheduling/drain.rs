@@ -40,7 +40,7 @@ pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
          RETURNING tenant_id, id, node_id",
     );
     let due = due.bind(busy).bind(RUN_LEASE).bind(BUILDERS);
-    let mut db = app.db.connection().await?;
+    let mut db = app.db.chore().await?;
     Ok(due.bind(RETRY_AFTER).fetch_optional(&mut *db).await?)
 }
 

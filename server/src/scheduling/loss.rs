@@ -65,7 +65,7 @@ pub async fn outwait_fences(app: &App, node: NodeId) -> Result<()> {
 
 /// Fails this server's calls to the nodes that are given up, which frees the claims behind them.
 pub async fn hang_up(app: &App) -> Result<()> {
-    for node in given_up(&mut *app.db.lookup().await?, None).await? {
+    for node in given_up(&mut *app.db.chore().await?, None).await? {
         app.lifecycle.connections.give_up(node);
     }
     Ok(())
@@ -73,7 +73,7 @@ pub async fn hang_up(app: &App) -> Result<()> {
 
 /// Takes up one sandbox of a node that is given up.
 pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
-    let mut db = app.db.connection().await?;
+    let mut db = app.db.chore().await?;
     let mut nodes = given_up(&mut db, None).await?;
     nodes.retain(|node| !busy.contains(node));
     if nodes.is_empty() {

@@ -102,7 +102,7 @@ async fn purge_rows(app: &App) -> Result<()> {
              RETURNING tenant_id)
          UPDATE store_usage SET has_garbage = true WHERE tenant_id IN (SELECT tenant_id FROM purged)",
     )
-    .execute(&mut *app.db.connection().await?)
+    .execute(&mut *app.db.chore().await?)
     .await?;
     Ok(())
 }
@@ -121,18 +121,13 @@ async fn begin(app: &App) -> Result<Option<(TenantId, i64)>> {
          RETURNING tenant_id, collection",
     );
     let due = due.bind(app.lifecycle.presence);
-    Ok(due.fetch_optional(&mut *app.db.connection().await?).await?)
+    Ok(due.fetch_optional(&mut *app.db.chore().await?).await?)
 }
 
 /// Also returns the usage that was on the books for the snapshots that it measured. Nothing
 /// if a backup holds the store.
 async fn collect(app: &App, tenant: TenantId) -> Result<Option<(Collected, i64)>> {
-    let inventory = app
-        .store
-        .get()?
-        .inventory(tenant)
-        .await
-        .map_err(Error::store)?;
+    let inventory = app.store.inventory(tenant).await?;
     let (live, booked) = live(app, tenant).await?;
     if is_held(app).await? {
         return Ok(None);
@@ -142,7 +137,7 @@ async fn collect(app: &App, tenant: TenantId) -> Result<Option<(Collected, i64)>
 }
 
 async fn is_held(app: &App) -> Result<bool> {
-    hold::is_held(&mut *app.db.lookup().await?).await
+    hold::is_held(&mut *app.db.chore().await?).await
 }
 
 async fn live(app: &App, tenant: TenantId) -> Result<(Live, i64)> {

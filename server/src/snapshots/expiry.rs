@@ -10,7 +10,7 @@ use crate::{App, Result, tenants};
 
 /// Hides the automatic snapshots that are older than their tenant keeps any.
 pub async fn expire(app: &App) -> Result<()> {
-    let mut db = app.db.connection().await?;
+    let mut db = app.db.chore().await?;
     for tenant in tenants::list(&mut db).await? {
         sqlx::query(
             "UPDATE snapshots SET status = 'hidden' WHERE id IN (

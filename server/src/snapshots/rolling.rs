@@ -28,7 +28,7 @@ pub async fn next_due(app: &App, busy: Vec<NodeId>) -> Result<Option<Due>> {
     let due = due
         .bind(i64::from(Settings::default().snapshot_interval_s))
         .bind(busy);
-    Ok(due.fetch_optional(&mut *app.db.connection().await?).await?)
+    Ok(due.fetch_optional(&mut *app.db.chore().await?).await?)
 }
 
 pub async fn roll(app: App, target: Target) -> Result<()> {

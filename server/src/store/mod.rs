@@ -21,7 +21,7 @@ use std::{
 };
 
 use bulkhead_protocol::{PartRef, StoreId, TenantId};
-use bulkhead_store::{Address, Name, Objects, Progress, Store};
+use bulkhead_store::{Address, Inventory, Name, Objects, Progress, Store};
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -81,6 +81,10 @@ impl SiteStore {
     /// For reading and deleting. What adds objects uses [`for_writing`].
     pub(crate) fn get(&self) -> Result<Store> {
         Ok(self.location()?.store)
+    }
+
+    pub(crate) async fn inventory(&self, tenant: TenantId) -> Result<Inventory> {
+        self.get()?.inventory(tenant).await.map_err(Error::store)
     }
 
     /// The store's id, if it is a directory.

@@ -62,7 +62,7 @@ pub(super) async fn wait(app: &App, build: BuildId) -> Result<()> {
 }
 
 async fn changes(app: &App) -> Result<Vec<Change>> {
-    let mut db = app.db.connection().await?;
+    let mut db = app.db.chore().await?;
     let nodes = nodes::list(&mut db).await?;
     let wanted: Vec<Wanted> = sqlx::query_as(
         "SELECT t.name, tag, t.tenant_id, build_id, files_id

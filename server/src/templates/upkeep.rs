@@ -14,7 +14,7 @@ use crate::{
 const BATCH: i64 = 100;
 
 pub async fn sweep(app: &App) -> Result<()> {
-    let mut db = app.db.connection().await?;
+    let mut db = app.db.chore().await?;
     sqlx::query(
         "UPDATE builds SET finished_at = now(), status = CASE WHEN snapshot_id IS NULL THEN 'failed' ELSE 'ready' END,
              failure = CASE WHEN status = 'waiting' THEN 'its steps never came'

@@ -8,9 +8,10 @@ use time::OffsetDateTime;
 
 use crate::{
     Actor, App, Code, Error, Result, Right,
-    api::auth::{self, Limited},
+    api::auth,
     api_keys,
     manage::{Chain, admin_keys},
+    rate_limits::Limited,
 };
 
 /// Apart from the tenant's quota, so that a runaway app cannot keep its admin from stopping it.
