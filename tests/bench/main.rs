@@ -13,6 +13,7 @@ mod memory;
 mod report;
 mod snapshots;
 mod starts;
+mod steps;
 
 use std::process::ExitCode;
 
@@ -38,7 +39,9 @@ async fn main() -> ExitCode {
         chosen.extend(ALL);
     }
 
-    let appliance = &Appliance::start().await;
+    let appliance = &Appliance::stopped("data");
+    appliance.set_env("BULKHEAD_LOG", steps::LOG_FILTER);
+    appliance.up().await;
     set_pool(appliance, 0).await;
     let mut report = Report::begin(appliance).await;
     for name in chosen {

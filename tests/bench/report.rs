@@ -54,6 +54,14 @@ impl Report {
         println!("    ms of CPU for {what}: {shares}");
     }
 
+    pub fn steps(&self, steps: &[(String, Duration)]) {
+        let mark = |(step, after): &(String, Duration)| {
+            format!("{step} {:.1}", after.as_secs_f64() * 1000.0)
+        };
+        let marks = Vec::from_iter(steps.iter().map(mark)).join(", ");
+        println!("    ms until each step: {marks}");
+    }
+
     pub fn target(&mut self, name: &str, value: f64, unit: &str, at_most: f64) {
         self.judge(
             name,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_tests::{App, Appliance, Sandbox};
+use bulkhead_tests::{Appliance, Sandbox};
 use futures::future::join_all;
 use serde_json::json;
 use tokio::time::sleep;
@@ -11,7 +11,9 @@ use crate::{
     bare::{Bare, BareVm, Files},
     lone_sandbox,
     report::{Report, median, percentile, rounds, timed},
-    set_pool, wait_for_vms,
+    set_pool,
+    steps::Rounds,
+    wait_for_vms,
 };
 
 const POOL: usize = 10;
@@ -20,13 +22,12 @@ const FORKS: u32 = 10;
 const REST: Duration = Duration::from_millis(700);
 
 pub async fn measure(appliance: &Appliance, report: &mut Report) {
-    let app = appliance.app().keeping_connections();
     let (sandbox, vmm) = lone_sandbox(appliance, json!({})).await;
     let (bare, boot) = (Bare::like(&vmm), Files::behind(appliance));
     resume(appliance, &bare, &sandbox, report).await;
     fork(appliance, &bare, &sandbox, report).await;
     sandbox.delete().await;
-    create_cold(&app, &bare, &boot, report).await;
+    create_cold(appliance, &bare, &boot, report).await;
     create_warm(appliance, &bare, &boot, report).await;
 }
 
@@ -36,23 +37,30 @@ async fn restore(bare: &Bare, files: &Files) -> Duration {
     timed(vm.restore()).await.0
 }
 
-async fn create_cold(app: &App, bare: &Bare, boot: &Files, report: &mut Report) {
-    let (mut baseline, mut ours, mut results) = (Vec::new(), Vec::new(), Vec::new());
+async fn create_cold(appliance: &Appliance, bare: &Bare, boot: &Files, report: &mut Report) {
+    let app = appliance.app().keeping_connections();
+    let (mut baseline, mut ours, mut results) = (Vec::new(), Rounds::default(), Vec::new());
     for _ in 0..rounds(15) {
         baseline.push(restore(bare, boot).await);
         sleep(REST).await;
-        let (time, sandbox) = timed(app.create()).await;
-        ours.push(time);
+        let (time, sandbox) = ours.time(app.create()).await;
         results.push(time + timed(sandbox.run("echo hello")).await.0);
         sandbox.delete().await;
     }
-    compare(report, "Create without a pool", baseline, ours, 1.2);
+    compare(
+        appliance,
+        report,
+        "Create without a pool",
+        baseline,
+        ours,
+        1.2,
+    );
     report.time("Bulkhead, to the result of `echo hello`", median(results));
 }
 
 async fn create_warm(appliance: &Appliance, bare: &Bare, boot: &Files, report: &mut Report) {
     let app = appliance.app().keeping_connections();
-    let (mut baseline, mut ours, mut results) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut baseline, mut ours, mut results) = (Vec::new(), Rounds::default(), Vec::new());
     set_pool(appliance, POOL).await;
     for _ in 0..rounds(10) {
         // The last VM of the pool has yet to rehearse.
@@ -61,11 +69,10 @@ async fn create_warm(appliance: &Appliance, bare: &Bare, boot: &Files, report: &
         sleep(REST).await;
         let mut created = Vec::new();
         for index in 0..POOL {
-            let (time, sandbox) = timed(app.create()).await;
+            let (time, sandbox) = ours.time(app.create()).await;
             if index == 0 {
                 results.push(time + timed(sandbox.run("echo hello")).await.0);
             }
-            ours.push(time);
             created.push(sandbox);
         }
         join_all(created.iter().map(Sandbox::delete)).await;
@@ -73,23 +80,31 @@ async fn create_warm(appliance: &Appliance, bare: &Bare, boot: &Files, report: &
     }
     set_pool(appliance, 0).await;
 
-    let (slowest, bare) = (percentile(ours.clone(), 99), median(baseline.clone()));
-    compare(report, "Create from the warm pool", baseline, ours, 0.2);
+    let (slowest, bare) = (percentile(ours.times(), 99), median(baseline.clone()));
+    compare(
+        appliance,
+        report,
+        "Create from the warm pool",
+        baseline,
+        ours,
+        0.2,
+    );
     report.against("Bulkhead, 99th percentile", slowest, bare, 0.5);
     report.time("Bulkhead, to the result of `echo hello`", median(results));
 }
 
 async fn resume(appliance: &Appliance, bare: &Bare, sandbox: &Sandbox, report: &mut Report) {
-    let (mut baseline, mut ours) = (Vec::new(), Vec::new());
+    let (mut baseline, mut ours) = (Vec::new(), Rounds::default());
     for _ in 0..rounds(9) {
         let files = Files::of(appliance, &sandbox.suspend().await["last_snapshot"]);
         files.evict();
         baseline.push(restore(bare, &files).await);
         files.evict();
         sleep(REST).await;
-        ours.push(timed(sandbox.resume()).await.0);
+        ours.time(sandbox.resume()).await;
     }
     compare(
+        appliance,
         report,
         "Resume, with its memory in no page cache",
         baseline,
@@ -99,11 +114,10 @@ async fn resume(appliance: &Appliance, bare: &Bare, sandbox: &Sandbox, report: &
 }
 
 async fn fork(appliance: &Appliance, bare: &Bare, parent: &Sandbox, report: &mut Report) {
-    let (mut baseline, mut ours) = (Vec::new(), Vec::new());
+    let (mut baseline, mut ours) = (Vec::new(), Rounds::default());
     for _ in 0..3 {
         sleep(REST).await;
-        let (time, forks) = timed(parent.fork(FORKS)).await;
-        ours.push(time);
+        let (_, forks) = ours.time(parent.fork(FORKS)).await;
         let files = Files::of(appliance, &parent.describe().await["last_snapshot"]);
         join_all(forks.iter().map(Sandbox::delete)).await;
         wait_for_vms(appliance, 1).await;
@@ -114,6 +128,7 @@ async fn fork(appliance: &Appliance, bare: &Bare, parent: &Sandbox, report: &mut
         baseline.push(timed(join_all(vms.iter_mut().map(BareVm::restore))).await.0);
     }
     compare(
+        appliance,
         report,
         &format!("Fork into {FORKS}, with the snapshot"),
         baseline,
@@ -123,14 +138,16 @@ async fn fork(appliance: &Appliance, bare: &Bare, parent: &Sandbox, report: &mut
 }
 
 fn compare(
+    appliance: &Appliance,
     report: &mut Report,
     work: &str,
     bare: Vec<Duration>,
-    ours: Vec<Duration>,
+    ours: Rounds,
     at_most: f64,
 ) {
-    report.heading(&format!("{work} (medians; {} rounds)", ours.len()));
+    report.heading(&format!("{work} (medians; {} rounds)", ours.times().len()));
     let bare = median(bare);
     report.time("bare VMM, to the guest's first answer", bare);
-    report.against("Bulkhead", median(ours), bare, at_most);
+    report.against("Bulkhead", median(ours.times()), bare, at_most);
+    report.steps(&ours.steps(appliance));
 }

@@ -142,6 +142,7 @@ impl Launcher {
         let started = async {
             let mut machine = vmm.connect(&jail, &process).await?;
             machine.start(size, launch).await?;
+            tracing::debug!(step = "node.vmm_running");
             first_call(guest.clone()).await?;
             Ok(machine)
         };

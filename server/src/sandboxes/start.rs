@@ -92,6 +92,7 @@ pub async fn launch(
         env,
         authorities: crate::network::authority::for_guests(&claim.app),
     };
+    claim.step("keyed");
     let started = node.vm(sandbox.id, sandbox.issued).start(&start).await?;
     claim.step("started");
     if started.booted {
