@@ -32,6 +32,8 @@ use crate::{
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const LOOPBACK_INDEX: u32 = 1;
 const BACKLOG: u32 = 1024;
+/// So many fit into the 64 KiB that the device takes at once.
+const FULL_PACKET_SEGMENTS: u32 = 44;
 
 /// Configures both links, and returns the daemon's listener.
 pub async fn connect_network() -> Result<TcpListener> {
@@ -71,6 +73,9 @@ impl ControlNamespace {
             silence_ipv6()?;
             // After a restore the host is a new peer, whose ports must not meet old connections.
             kernel::set("/proc/sys/net/ipv4/tcp_max_tw_buckets", 0)?;
+            // A busy host looks like a slow link, which would get packets of 3 KiB. Each costs
+            // the node and the server a wake-up, and so makes the host busier still.
+            kernel::set("/proc/sys/net/ipv4/tcp_min_tso_segs", FULL_PACKET_SEGMENTS)?;
             Ok(Self {
                 namespace: File::open("/proc/thread-self/ns/net")
                     .context("open the control namespace")?,
