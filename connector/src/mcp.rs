@@ -111,7 +111,8 @@ pub fn classify<'a>(
         },
         "subscriptions/listen" => {
             let filter = params.object("notifications")?;
-            let is_harmless = |name: &String| name.ends_with("ListChanged") || name == "taskIds";
+            let is_harmless =
+                |name: &String| plain(name).ends_with("listchanged") || name == "taskIds";
             if filter.0.keys().all(is_harmless) {
                 return Ok(Intent::McpProtocol);
             }
@@ -180,32 +181,37 @@ impl<'a> Object<'a> {
     fn parse(json: &'a [u8]) -> Result<Self, Refusal> {
         let malformed = Refusal::Malformed("an MCP message and its `params` are JSON objects");
         let Entries(members) = serde_json::from_slice(json).or(Err(malformed))?;
-        // Go matches members in any case, and optionally without `_` and `-`. C stops at a NUL.
-        let plain = |(name, _): &(String, _)| {
-            fold(name.split('\0').next().unwrap_or_default()).replace(['_', '-'], "")
-        };
-        if members.iter().map(plain).collect::<BTreeSet<_>>().len() != members.len() {
+        let names = BTreeSet::from_iter(members.iter().map(|(name, _)| plain(name)));
+        if names.len() != members.len() {
             return Err(Refusal::Malformed("the message has a member twice"));
         }
         Ok(Self(members.into_iter().collect()))
     }
 
+    /// A member that only some servers would find under this name is refused.
+    fn json(&self, name: &str) -> Result<Option<&'a str>, Refusal> {
+        match self.0.iter().find(|(own, _)| plain(own) == plain(name)) {
+            Some((own, _)) if own != name => {
+                Err(Refusal::Malformed("a member's name is misspelled"))
+            }
+            found => Ok(found.map(|(_, value)| value.get())),
+        }
+    }
+
     fn object(&self, name: &str) -> Result<Self, Refusal> {
-        let value = self
-            .0
-            .get(name)
-            .map(|value| value.get())
-            .filter(|&json| json != "null");
+        let value = self.json(name)?.filter(|&json| json != "null");
         value.map_or(Ok(Self::default()), |json| Self::parse(json.as_bytes()))
     }
 
     fn text(&self, name: &str) -> Result<Option<String>, Refusal> {
-        let text = self
-            .0
-            .get(name)
-            .map(|value| serde_json::from_str(value.get()));
+        let text = self.json(name)?.map(serde_json::from_str);
         text.transpose().or(Err(Refusal::Malformed(
             "a method or a name is not a string",
         )))
     }
+}
+
+/// Go matches members in any case, and optionally without `_` and `-`. C stops at a NUL.
+fn plain(name: &str) -> String {
+    fold(name.split('\0').next().unwrap_or_default()).replace(['_', '-'], "")
 }

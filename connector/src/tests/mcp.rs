@@ -2,10 +2,10 @@ use serde_json::json;
 
 use super::{super::mcp_file, *};
 
-const JSON: (&str, &str) = ("content-type", "application/json");
+pub const JSON: (&str, &str) = ("content-type", "application/json");
 const READ: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"read"}}"#;
 
-fn send(line: &str, headers: &[(&str, &str)], body: &str) -> Result<String, Refusal> {
+pub fn send(line: &str, headers: &[(&str, &str)], body: &str) -> Result<String, Refusal> {
     let text = mcp_file("notes", &BASE.parse().unwrap()).unwrap();
     tool_with(&Definition::parse(&text).unwrap(), line, headers, body)
 }
@@ -47,6 +47,16 @@ fn each_method_needs_its_tool() {
             "subscriptions/listen",
             listen(json!({"resourceSubscriptions": []})),
             Some("mcp:resources"),
+        ),
+        (
+            "subscriptions/listen",
+            listen(json!({"resourceSubscriptions\0ListChanged": []})),
+            Some("mcp:resources"),
+        ),
+        (
+            "subscriptions/listen",
+            json!({"Notifications": {"resourceSubscriptions": []}}),
+            None,
         ),
         ("tasks/list", json!({}), None),
         ("vendor/run", json!({}), None),

@@ -1,6 +1,7 @@
 mod files;
 mod imports;
 mod mcp;
+mod mcp_properties;
 mod permits;
 mod properties;
 mod requests;
