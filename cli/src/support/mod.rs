@@ -8,6 +8,7 @@ mod system;
 use std::{fs::File, io::BufReader, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use bulkhead_server::admin::NodeInfo;
 use serde_json::{Value, json};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
@@ -119,11 +120,16 @@ async fn in_time(answer: impl Future<Output = Result<String>>) -> Result<String>
 }
 
 async fn nodes(admin: &admin::Client) -> Result<String> {
-    let mut nodes = admin.nodes().await?;
-    for node in &mut nodes {
-        node.reserved_for = node.reserved_for.as_ref().map(|_| HIDDEN.into());
+    let nodes = admin.nodes().await?.into_iter().map(without_tenant);
+    Ok(pretty(&json!(Vec::from_iter(nodes))))
+}
+
+fn without_tenant(node: NodeInfo) -> NodeInfo {
+    let reserved_for = node.reserved_for.map(|_| HIDDEN.into());
+    NodeInfo {
+        reserved_for,
+        ..node
     }
-    Ok(pretty(&json!(nodes)))
 }
 
 async fn checks(doctor: &Doctor, dir: &DataDir) -> Value {
@@ -163,4 +169,25 @@ fn without_texts(value: toml::Value) -> Value {
 
 fn pretty(value: &Value) -> String {
     format!("{value:#}\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_protocol::NodeId;
+
+    use super::*;
+
+    #[test]
+    fn a_node_shows_that_it_is_reserved_but_not_for_whom() {
+        let node = json!({
+            "id": NodeId::random(),
+            "name": "worker",
+            "state": "ready",
+            "heartbeat_at": null,
+            "reserved_for": "finance",
+        });
+        let shown = without_tenant(serde_json::from_value(node).unwrap());
+        assert_eq!(shown.reserved_for.as_deref(), Some(HIDDEN));
+        assert!(!json!(shown).to_string().contains("finance"));
+    }
 }
