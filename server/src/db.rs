@@ -35,6 +35,8 @@ const TEST_AFTER_IDLE: Duration = Duration::from_millis(100);
 pub(crate) const WATCH_PEER: &str = "
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
     SET tcp_user_timeout = '25s'";
+/// A chore that meets a lock fails and comes round again, so that it holds up no other.
+const YIELD_TO_LOCKS: &str = "SET lock_timeout = '1s'";
 
 pub type Tx = Transaction<'static, Postgres>;
 
@@ -71,9 +73,9 @@ impl Db {
         MIGRATOR.run(&mut connection).await?;
         connection.close().await.map_err(StartError::Connect)?;
         Ok(Self {
-            pool: pool(&options, CONNECTIONS),
-            lookups: pool(&options, LOOKUP_CONNECTIONS),
-            chores: pool(&options, CHORE_CONNECTIONS).into(),
+            pool: pool(&options, CONNECTIONS, &[WATCH_PEER]),
+            lookups: pool(&options, LOOKUP_CONNECTIONS, &[WATCH_PEER]),
+            chores: chore_pool(&options).into(),
             up: watch::Sender::new(true),
             failed_at: Mutex::default(),
         })
@@ -164,8 +166,7 @@ impl Db {
                     connection = Some(alive);
                     if !self.is_up() {
                         // Its few connections may all still wait for a host that has vanished.
-                        *locked(&self.chores) =
-                            pool(&self.pool.connect_options(), CHORE_CONNECTIONS);
+                        *locked(&self.chores) = chore_pool(&self.pool.connect_options());
                         self.up.send_replace(true);
                         tracing::info!("the database is back");
                     }
@@ -204,14 +205,23 @@ fn is_starting(error: &sqlx::Error) -> bool {
     }
 }
 
-fn pool(options: &PgConnectOptions, connections: u32) -> PgPool {
+fn chore_pool(options: &PgConnectOptions) -> PgPool {
+    pool(options, CHORE_CONNECTIONS, &[WATCH_PEER, YIELD_TO_LOCKS])
+}
+
+fn pool(options: &PgConnectOptions, connections: u32, setup: &'static [&str]) -> PgPool {
     PgPoolOptions::new()
         .max_connections(connections)
         .min_connections(2)
         .acquire_timeout(ACQUIRE_TIMEOUT)
         .test_before_acquire(false)
-        .after_connect(|connection, _| {
-            Box::pin(async move { connection.execute(WATCH_PEER).await.map(drop) })
+        .after_connect(move |connection, _| {
+            Box::pin(async move {
+                for &statements in setup {
+                    connection.execute(statements).await?;
+                }
+                Ok(())
+            })
         })
         .before_acquire(|connection, age| {
             Box::pin(async move {

@@ -142,7 +142,9 @@ async fn revoke_next(app: &App, only: Option<GrantId>) -> Result<bool> {
          RETURNING *",
     );
     let ended = ended.bind(only);
-    let ended = ended.fetch_optional(&mut *app.db.chore().await?).await?;
+    let ended = ended
+        .fetch_optional(&mut *app.db.connection().await?)
+        .await?;
     let Some(ended): Option<Ended> = ended else {
         return Ok(false);
     };

@@ -65,7 +65,7 @@ pub async fn outwait_fences(app: &App, node: NodeId) -> Result<()> {
 
 /// Fails this server's calls to the nodes that are given up, which frees the claims behind them.
 pub async fn hang_up(app: &App) -> Result<()> {
-    for node in given_up(&mut *app.db.chore().await?, None).await? {
+    for node in given_up(&mut *app.db.lookup().await?, None).await? {
         app.lifecycle.connections.give_up(node);
     }
     Ok(())

@@ -146,3 +146,17 @@ async fn a_server_on_trial_answers_root_alone_until_its_file_goes() {
     server.app.trial.passed().await;
     list().await.ok();
 }
+
+#[tokio::test]
+async fn a_chore_that_meets_a_lock_gives_its_connection_up() {
+    const LOCK_NOT_AVAILABLE: &str = "55P03";
+    let server = Server::start().await;
+    let lock = || sqlx::query("SELECT FROM site_epoch FOR UPDATE");
+    let mut holder = server.app.db.system().await.unwrap();
+    lock().execute(&mut *holder).await.unwrap();
+
+    let mut chore = server.app.db.chore().await.unwrap();
+    let waited = timeout(Duration::from_secs(60), lock().execute(&mut *chore)).await;
+    let error = waited.unwrap().unwrap_err().into_database_error().unwrap();
+    assert_eq!(error.code().unwrap(), LOCK_NOT_AVAILABLE);
+}
