@@ -2,7 +2,8 @@
 
 use std::{env, fs, os::unix::fs::symlink};
 
-use bulkhead_tests::{Appliance, Finished, Reply, binary, until, vmm};
+use bulkhead_protocol::node;
+use bulkhead_tests::{Appliance, Finished, Reply, binary, eventually, until, vmm};
 use nix::sys::signal::Signal;
 use reqwest::Method;
 use serde_json::json;
@@ -53,7 +54,11 @@ async fn its_data_opens_and_its_nodes_work_until_they_are_upgraded() {
     };
     worker.set_program([&previous]);
     worker.launch(&run);
-    wait_until_ready(true).await;
+    // Not every release changes the protocol.
+    let speaks = eventually("the worker's first heartbeat", async || {
+        site.admin_json(&["node", "ls"]).await[1]["report"]["version"].as_u64()
+    });
+    wait_until_ready(speaks.await < node::VERSION.into()).await;
 
     site.admin(&["node", "drain", "local"]).await;
     assert_eq!(add(&sandbox, 1).await, 9);
