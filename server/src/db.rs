@@ -106,8 +106,8 @@ impl Db {
         self.while_up(self.pool.acquire()).await
     }
 
-    /// Sees every tenant, for reads that wait for no lock. It comes from a pool of its own, so a
-    /// caller that holds a transaction cannot deadlock by asking for it.
+    /// Sees every tenant, for short statements. It comes from a pool of its own, so a caller that
+    /// holds a transaction cannot deadlock by asking for it. One that holds a look-up can.
     pub async fn lookup(&self) -> Result<PoolConnection<Postgres>> {
         self.while_up(self.lookups.acquire()).await
     }

@@ -35,6 +35,7 @@ use bulkhead_connector::journal::Excerpt;
 use bulkhead_kms::{ApplianceKey, Secrets};
 use bulkhead_protocol::{StoreId, TenantId};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use self::{chain::Content, denials::Denials, heads::Heads, signing::Signer};
 pub(crate) use self::{
@@ -64,6 +65,8 @@ pub struct Log {
     /// The heads that were last left in a bucket, and in which.
     shared: Mutex<Option<(StoreId, String)>>,
     denials: Denials,
+    /// Each holds a connection for as long as it reads.
+    verifications: Semaphore,
     commits: Batches<Chain, Content, ()>,
 }
 
@@ -75,6 +78,7 @@ impl Log {
             heads: Heads::open(dir, &key.audit_signing())?.into(),
             shared: Mutex::default(),
             denials: Denials::default(),
+            verifications: Semaphore::new(read::VERIFICATIONS_AT_ONCE),
             commits: Batches::default(),
         })
     }

@@ -16,6 +16,7 @@ use super::{
 use crate::{App, Result};
 
 pub(super) const MAX_REPORTED_FAULTS: usize = 100;
+pub(super) const VERIFICATIONS_AT_ONCE: usize = 4;
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
@@ -45,6 +46,7 @@ pub struct ChainReport {
 }
 
 pub(crate) async fn verify_one(app: &App, chain: Chain) -> Result<ChainReport> {
+    let _turn = app.audit.verifications.acquire().await;
     seal(app).await?;
     let name = chain.to_string();
     let anchors = anchors::of_all_servers(app).await?.remove(&name);
@@ -61,6 +63,7 @@ pub(crate) async fn verify_one(app: &App, chain: Chain) -> Result<ChainReport> {
 
 /// Checks every chain that the database or any server's heads know of. It needs no tenant's key.
 pub(crate) async fn verify(app: &App) -> Result<Vec<ChainReport>> {
+    let _turn = app.audit.verifications.acquire().await;
     seal(app).await?;
     // The anchors are read first, so the database has at least what they cover.
     let anchors = anchors::of_all_servers(app).await?;

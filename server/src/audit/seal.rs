@@ -135,5 +135,6 @@ async fn catch_up(app: &App) -> Result<()> {
     for tail in tails {
         anchors::approach(app, &mut db, &mut heads, &tail.id, &tail.head).await?;
     }
+    drop(db);
     heads.save().await.map_err(Error::internal)
 }

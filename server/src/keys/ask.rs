@@ -147,6 +147,7 @@ async fn store(
     failure: Option<&KeyError>,
 ) -> Result<Option<Standing>> {
     let tenant = asked.tenant();
+    // Callers may hold a transaction. Whoever has this lock waits for no connection.
     let mut connection = app.db.lookup().await?;
     let mut tx = connection.begin().await?;
     let before = Standing::lock(&mut tx, tenant).await?;

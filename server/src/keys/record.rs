@@ -50,10 +50,12 @@ pub(super) struct Standing {
 }
 
 impl Standing {
+    /// A server that hangs with the lock loses its session, before the others' look-ups time out.
     pub(super) async fn lock(tx: &mut PgConnection, tenant: TenantId) -> Result<Self> {
         sqlx::query_as(
             // The time is taken after the wait for the lock, so no stored check is later.
-            "SELECT *, clock_timestamp() AS now
+            "SELECT *, clock_timestamp() AS now,
+                    set_config('idle_in_transaction_session_timeout', '20s', true)
              FROM (SELECT * FROM key_states WHERE tenant_id = $1 FOR NO KEY UPDATE) locked",
         )
         .bind(tenant)

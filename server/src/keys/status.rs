@@ -67,10 +67,9 @@ pub async fn status(app: &App, caller: &Caller) -> Result<KeyStatus> {
 pub async fn details(app: &App, actor: &Actor, tenant: TenantId) -> Result<KeyDetails> {
     actor.require(Right::Inspect(tenant))?;
     let record = Record::load(app, tenant).await?;
+    let tenant = tenants::get(&mut *app.db.lookup().await?, tenant).await?;
     Ok(KeyDetails {
-        tenant: tenants::get(&mut *app.db.lookup().await?, tenant)
-            .await?
-            .name,
+        tenant: tenant.name,
         status: record.status(app).await?,
         settings: record.newest.provider,
     })
