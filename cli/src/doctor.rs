@@ -5,6 +5,7 @@ use std::{fmt, fs, path::Path, process::ExitCode, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use bulkhead_kms::KeyFile;
 use bulkhead_node::host::{encryption, find_program};
+use bulkhead_offline_bundle::{Installation, Role};
 use bulkhead_protocol::node::{Encryption, VmmKind};
 use bulkhead_server::admin::{KeyDetails, KeyState};
 use serde::Serialize;
@@ -22,6 +23,17 @@ const GIB: u64 = 1024 * 1024 * 1024;
 const ENOUGH_DISK_GIB: u64 = 10;
 const APPLIANCE_TIMEOUT: Duration = Duration::from_secs(10);
 const EMULATION: &str = "QEMU's emulation is slow, and no security boundary";
+const NODE_CHECKS: [&str; 8] = [
+    "programs",
+    "kvm",
+    "firecracker",
+    "encryption",
+    "btrfs",
+    "tun",
+    "cgroups",
+    "images",
+];
+const SERVER_CHECKS: [&str; 2] = ["appliance_key", "backups"];
 
 #[derive(Debug, clap::Args)]
 pub struct Doctor {
@@ -105,6 +117,7 @@ impl Doctor {
 
     pub async fn checks(&self, dir: &DataDir) -> Vec<Check> {
         use Status::{Failed, Warning};
+        let role = installed_role(dir).unwrap_or(Role::AllInOne);
         let without_firecracker = if self.guests.vmm == Vmm::Firecracker {
             Failed
         } else {
@@ -121,7 +134,7 @@ impl Doctor {
                 Failed,
                 host::require_node_programs(self.guests.vmm).map(|()| "all installed".into()),
             ),
-            ("configuration", Failed, self.configuration(dir)),
+            ("configuration", Failed, self.configuration(dir, role)),
             ("kvm", without_firecracker, kvm()),
             ("firecracker", Warning, self.firecracker()),
             ("encryption", Failed, containers()),
@@ -141,15 +154,24 @@ impl Doctor {
             ("tenant_keys", Warning, tenant_keys(dir).await),
             ("appliance", Warning, appliance(dir).await),
         ];
-        let check = |(name, otherwise, finding)| Check::new(name, otherwise, finding);
+        let needless: &[_] = match role {
+            Role::AllInOne => &[],
+            Role::Server => &NODE_CHECKS,
+            Role::Node => &SERVER_CHECKS,
+        };
+        let check = |(name, otherwise, finding)| match needless.contains(&name) {
+            true => Check::new(name, otherwise, Ok("not needed in this host's role".into())),
+            false => Check::new(name, otherwise, finding),
+        };
         checks.map(check).into()
     }
 
-    fn configuration(&self, dir: &DataDir) -> Result<String> {
+    fn configuration(&self, dir: &DataDir, role: Role) -> Result<String> {
         let config = self.config.load(dir)?;
         server::site_certificate(&config)?;
         config.module_access()?;
         Ok(match config.database_url {
+            _ if !role.has_server() => "for a node alone".into(),
             Some(_) => "with an outside PostgreSQL".into(),
             None => format!(
                 "with a private PostgreSQL from {}",
@@ -188,6 +210,12 @@ impl Doctor {
         );
         Ok(format!("built, in {}", self.guests.cache.dir.display()))
     }
+}
+
+/// `None` unless the installer set up this data directory.
+fn installed_role(dir: &DataDir) -> Option<Role> {
+    let state = Installation::on_this_host().state().ok()??;
+    (state.data_dir == dir.path()).then_some(state.role)
 }
 
 fn kvm() -> Result<String> {
