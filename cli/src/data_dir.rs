@@ -9,10 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use bulkhead_kms::KEY_FILE;
 use nix::unistd::User;
-
-use crate::config::read_small_file;
 
 #[derive(Debug, Clone)]
 pub struct DataDir(PathBuf);
@@ -108,16 +105,6 @@ impl DataDir {
         make_dir(&self.postgres(), service, 0o700)?;
         // The node writes here as root, and the server deletes through the group.
         make_dir(&self.store(), service, 0o2770)
-    }
-
-    /// Copies in the key of a site that this server is to join. It never replaces one.
-    pub fn adopt_appliance_key(&self, file: &Path, service: &User) -> Result<()> {
-        let own = self.server().join(KEY_FILE);
-        if !own.exists() {
-            replace_file(&own, &read_small_file(file)?, 0o600)?;
-        }
-        chown(&own, Some(service.uid.as_raw()), Some(service.gid.as_raw()))
-            .with_context(|| format!("cannot give {} to the server", own.display()))
     }
 
     /// All that a worker needs.

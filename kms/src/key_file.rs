@@ -46,6 +46,18 @@ enum Content {
     Wrapped(Vec<u8>),
 }
 
+impl Content {
+    fn parse(line: &[u8], path: &Path) -> Result<Self, KeyFileError> {
+        let bytes = |format: &str| {
+            let digits = line.trim_ascii().strip_prefix(format.as_bytes())?;
+            hex::decode(digits).ok()
+        };
+        let plain = bytes(PLAIN).and_then(|bytes| key_from(&Zeroizing::new(bytes)).ok());
+        let content = plain.map(Self::Plain).or(bytes(WRAPPED).map(Self::Wrapped));
+        content.ok_or_else(|| KeyFileError::Format(path.into()))
+    }
+}
+
 #[derive(Debug)]
 pub struct KeyFile {
     dir: PathBuf,
@@ -78,6 +90,14 @@ impl KeyFile {
 
     pub fn is_wrapped(&self) -> Result<bool, KeyFileError> {
         Ok(matches!(self.read()?, Some(Content::Wrapped(_))))
+    }
+
+    /// The key in a file that was read from `path`, or `None` if it holds only a wrapping.
+    pub fn plain_key(line: &[u8], path: &Path) -> Result<Option<ApplianceKey>, KeyFileError> {
+        Ok(match Content::parse(line, path)? {
+            Content::Plain(key) => Some(ApplianceKey(key)),
+            Content::Wrapped(_) => None,
+        })
     }
 
     /// Makes a key and writes it durably. It never replaces an existing file.
@@ -155,22 +175,11 @@ impl KeyFile {
     }
 
     fn read(&self) -> Result<Option<Content>, KeyFileError> {
-        let line = match fs::read(self.path()) {
-            Ok(line) => Zeroizing::new(line),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(KeyFileError::Read(self.path(), error)),
-        };
-        let bytes = |format: &str| {
-            let digits = line.trim_ascii().strip_prefix(format.as_bytes())?;
-            hex::decode(digits).ok()
-        };
-        let plain = bytes(PLAIN).and_then(|bytes| key_from(&Zeroizing::new(bytes)).ok());
-        let content = plain
-            .map(Content::Plain)
-            .or(bytes(WRAPPED).map(Content::Wrapped));
-        content
-            .map(Some)
-            .ok_or_else(|| KeyFileError::Format(self.path()))
+        match fs::read(self.path()) {
+            Ok(line) => Content::parse(&Zeroizing::new(line), &self.path()).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(KeyFileError::Read(self.path(), error)),
+        }
     }
 
     fn write(&self, line: &str, replace: bool) -> Result<(), KeyFileError> {

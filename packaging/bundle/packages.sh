@@ -4,7 +4,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/../recipes/common.sh"
 
-echo age curl jq libcryptsetup12 passwd >"$out/common.list"
+echo age ca-certificates curl jq libcryptsetup12 passwd >"$out/common.list"
 echo postgresql >"$out/database.list"
 echo btrfs-progs e2fsprogs kmod nftables >"$out/node.list"
 echo fuse3 qemu-system-x86 >"$out/emulation.list"

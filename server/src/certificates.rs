@@ -101,13 +101,17 @@ pub(crate) fn host_name() -> Option<String> {
     Some(name.trim().to_lowercase()).filter(|name| Authority::can_certify(name))
 }
 
+pub(crate) fn sealing_context(authority: &str) -> String {
+    format!("authority/{authority}")
+}
+
 async fn authority(
     db: &Db,
     key: &ApplianceKey,
     name: &str,
     generate: fn(&str, OffsetDateTime) -> Result<Authority, bulkhead_net::Error>,
 ) -> Result<Authority, StartError> {
-    let (secrets, context) = (key.secrets(), format!("authority/{name}"));
+    let (secrets, context) = (key.secrets(), sealing_context(name));
     // Browsers refuse two authorities of one name, and a person may trust several appliances.
     let tag = hex::encode(bulkhead_protocol::random_bytes::<4>());
     let subject = format!("Bulkhead {name} CA {tag}");

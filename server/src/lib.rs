@@ -45,6 +45,7 @@ mod role;
 mod run;
 mod sandboxes;
 mod scheduling;
+pub mod site_check;
 mod snapshots;
 mod store;
 pub mod templates;

@@ -49,5 +49,6 @@ power_off
 
 new_machine
 power_on
-steps verify_with_stock_tools restore_on_an_empty_machine uninstall_and_delete_the_data install_server_and_node_apart
+steps verify_with_stock_tools restore_on_an_empty_machine uninstall_and_delete_the_data install_server_and_node_apart \
+    install_a_further_server
 echo "[$SECONDS s] Every step passed."

@@ -251,6 +251,7 @@ install_server_and_node_apart() {
     local program=(/root/bulkhead/bin/bulkhead --data-dir /srv/server) role
     "${install[@]}" /stick/bundle.tar --role server --data-dir /srv/server --recovery-key-file /root/key
     same "$(systemctl is-active bulkhead-server bulkhead-node | xargs || true)" 'active inactive'
+    "${program[@]}" doctor
     "${program[@]}" node token --server 127.0.0.1:8443 >/root/token
     "${program[@]}" tenant create apart
     BULKHEAD_API_KEY=$("${program[@]}" api-key create --tenant apart) BULKHEAD_CA=/srv/server/ca.pem
@@ -266,6 +267,44 @@ install_server_and_node_apart() {
     sandbox apart suspend
     sandbox apart resume
     has_its_memory apart
+    bulkhead doctor
+}
+
+# Two mounts stand in for the network between it and the server that runs by hand.
+install_a_further_server() {
+    local first=/srv/server before
+    local join=("${install[@]}" /stick/bundle.tar --role server --appliance-key)
+    bulkhead uninstall --delete-data --unattended
+    refused "shares the site's PostgreSQL" "${join[@]}" $first/server/appliance.key
+
+    mount --bind --mkdir $first/postgres/socket /etc/site-database
+    install -D --mode=600 /dev/stdin $data/bulkhead.toml <<'END'
+listen = "0.0.0.0:9443"
+database_url = "postgres://bulkhead@localhost/postgres?host=/etc/site-database"
+END
+    before=$(host_state)
+    refused 'does not open this database' "${join[@]}" <(printf 'bulkhead-appliance-key-v1:%064d\n' 0)
+    refused 'damaged or from a newer version' "${join[@]}" $first/ca.pem
+    same "$(host_state)" "$before"
+
+    refused "the site's store should be" "${join[@]}" <(cat $first/server/appliance.key)
+    systemctl stop bulkhead-server
+    mount --bind $first/store $data/store
+    cp $first/recovery-key.pub $data
+    "${join[@]}" $first/server/appliance.key
+    same "$(stat --format='%U %a' $data/server/appliance.key)" 'bulkhead 600'
+    cmp {$first,$data}/ca.pem
+    https https://lab:9443/healthz
+    bulkhead doctor
+    bulkhead tenant create further
+    bulkhead backup --output /root/further
+    bulkhead restore --check /root/further --recovery-key-file /root/key
+
+    umount --lazy $data/store
+    bulkhead uninstall --delete-data --unattended | grep 'PostgreSQL and any bucket are as they were'
+    local program=(/root/bulkhead/bin/bulkhead --data-dir "$first")
+    same "$("${program[@]}" tenant ls --json | jq --raw-output '.[].name' | sort | xargs)" 'apart further'
+    "${program[@]}" audit verify
 }
 
 "$1"

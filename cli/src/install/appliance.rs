@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bulkhead_node::ServerError;
 use bulkhead_offline_bundle::{Release, Role, State};
 use bulkhead_protocol::node::HEARTBEAT_INTERVAL;
+use bulkhead_server::admin::NodeState;
 use tokio::{
     net::TcpStream,
     time::{Instant, sleep, timeout},
@@ -156,9 +157,13 @@ impl Appliance {
 
     pub async fn welcome(&self) -> Result<String> {
         let url = self.config.url();
+        let nodes = self.admin.nodes().await?;
         let sandboxes = match (self.needs_kvm(), self.emulates()) {
             (true, _) => "with sandboxes on firecracker",
             (_, true) => "with sandboxes on qemu (emulated: slow, and no security boundary)",
+            _ if nodes.iter().any(|node| node.state != NodeState::Revoked) => {
+                "with sandboxes on the site's nodes"
+            }
             _ => "and needs a node: see `bulkhead node token`",
         };
         Ok(format!(

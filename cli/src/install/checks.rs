@@ -93,7 +93,7 @@ pub async fn of_release(appliance: &Appliance, release: &Release) -> Result<()> 
     report(&checks)
 }
 
-fn report(checks: &[Check]) -> Result<()> {
+pub fn report(checks: &[Check]) -> Result<()> {
     checks.iter().for_each(|check| say(&check.to_string()));
     ensure!(
         !checks.iter().any(Check::has_failed),

@@ -11,6 +11,7 @@
 mod appliance;
 mod checks;
 mod dialogue;
+mod further_server;
 mod options;
 mod packages;
 pub mod service;
@@ -31,7 +32,7 @@ use bulkhead_offline_bundle::{Archive, Installation, PublicKey, Release, Release
 use nix::sys::stat::{Mode, umask};
 use secrecy::{ExposeSecret, SecretString};
 
-use self::appliance::Appliance;
+use self::{appliance::Appliance, further_server::SiteKey};
 pub use self::{options::Install, uninstall::Uninstall, upgrade::Upgrade};
 use crate::{
     backup,
@@ -73,12 +74,10 @@ impl Install {
         self.check_data(&state, earlier.is_some(), dir)?;
         let mut appliance = Appliance::new(state, self.planned_config(dir)?)?;
 
-        ensure!(
-            self.appliance_key.is_none() || !appliance.has_database(),
-            "a further server shares the site's PostgreSQL: first write {} with its `database_url`",
-            dir.config().display()
-        );
-
+        let site_key = match &self.appliance_key {
+            Some(file) => Some(SiteKey::checked(file, &appliance).await?),
+            None => None,
+        };
         checks::before_unpacking(&appliance, bundle.manifest(), &host, earlier.is_none())?;
         say("Verifying and unpacking the bundle");
         let accepted = async {
@@ -100,7 +99,7 @@ impl Install {
         host.save(&appliance.state)?;
         host.trust(&key)?;
         host.switch_to(&release)?;
-        let finished = self.set_up(&host, &release, &mut appliance).await;
+        let finished = self.set_up(&host, &release, &mut appliance, site_key).await;
         finished.context("the installation is unfinished, and the same command will finish it")
     }
 
@@ -109,6 +108,7 @@ impl Install {
         host: &Installation,
         release: &Release,
         appliance: &mut Appliance,
+        site_key: Option<SiteKey>,
     ) -> Result<()> {
         let dir = &appliance.dir.clone();
         packages::install(release, appliance)?;
@@ -126,8 +126,8 @@ impl Install {
         if let Some(identity) = &self.identity {
             replace_file(&identity_path(dir), &read_small_file(identity)?, 0o600)?;
         }
-        if let Some(key) = &self.appliance_key {
-            dir.adopt_appliance_key(key, &user)?;
+        if let Some(key) = &site_key {
+            key.adopt(dir, &user)?;
         }
         appliance.config = self.planned_config(dir)?;
         if self.restore.is_some() {
@@ -142,6 +142,9 @@ impl Install {
             return print("Bulkhead's node is installed, and reaches its server.");
         }
         replace_file(&dir.ca(), appliance.admin.ca().await?.as_bytes(), 0o644)?;
+        if site_key.is_some() {
+            further_server::check_what_it_shares(appliance).await?;
+        }
         if appliance.state.owes_recovery_key {
             self.hand_over_recovery_key(release, appliance)?;
             appliance.state.owes_recovery_key = false;

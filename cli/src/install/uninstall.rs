@@ -5,7 +5,7 @@ use std::{fs, io::ErrorKind};
 use anyhow::{Context, Result, ensure};
 use bulkhead_offline_bundle::Savepoint;
 
-use super::{dialogue::Dialogue, installed, take_over_host, units};
+use super::{dialogue::Dialogue, installed, load_config, take_over_host, units};
 use crate::{data_dir::DataDir, developer::output::print};
 
 #[derive(Debug, clap::Args)]
@@ -23,13 +23,16 @@ impl Uninstall {
         let state = installed(&host)?;
         let dir = DataDir::new(state.data_dir.clone().into())?;
         let shown = dir.path().display();
+        let has_outside_database = load_config(&dir).is_ok_and(|it| it.database_url.is_some());
         if self.delete_data {
             ensure!(
                 self.dialogue.is_attended() || self.dialogue.unattended,
                 "to delete the data with no terminal to ask on, add --unattended"
             );
-            self.dialogue
-                .confirm(&format!("Delete every tenant, sandbox and key in {shown}?"))?;
+            self.dialogue.confirm(&match has_outside_database {
+                true => format!("Delete the appliance key and all other data in {shown}?"),
+                false => format!("Delete every tenant, sandbox and key in {shown}?"),
+            })?;
         } else {
             ensure!(
                 state.upgrading_from.is_none(),
@@ -54,7 +57,11 @@ impl Uninstall {
                 format!("Bulkhead and its data are gone. Other files remain in {shown}.")
             }
             (true, false) => "Bulkhead and its data are gone.".into(),
-        })
+        })?;
+        if self.delete_data && has_outside_database {
+            print("The outside PostgreSQL and any bucket are as they were.")?;
+        }
+        Ok(())
     }
 }
 

@@ -3,11 +3,12 @@
 use std::{fs, time::Duration};
 
 use bulkhead_net::SigningRequest;
+use futures::future::join_all;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::{Server, postgres};
-use crate::StartError;
+use crate::{StartError, site_check};
 
 #[tokio::test]
 async fn the_openapi_document_changes_only_on_purpose() {
@@ -59,6 +60,38 @@ async fn a_missing_or_foreign_appliance_key_stops_the_start() {
         server.restart().await,
         Err(StartError::WrongKey(_))
     ));
+}
+
+#[tokio::test]
+async fn a_further_server_needs_a_site_of_its_release_and_that_sites_key() {
+    use site_check::{SiteError::*, check};
+
+    let (site, other) = (Server::start().await, Server::start().await);
+    let with = |key| check(site.config.database.clone(), key);
+    with(Some(&site.app.appliance_key)).await.unwrap();
+    with(None).await.unwrap();
+    let foreign = with(Some(&other.app.appliance_key)).await;
+    assert!(matches!(foreign, Err(WrongKey)), "{foreign:?}");
+
+    site.sql("UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1")
+        .await;
+    assert!(matches!(with(None).await, Err(Newer)));
+    site.sql("DELETE FROM _sqlx_migrations WHERE version > 2")
+        .await;
+    assert!(matches!(with(None).await, Err(Older)));
+    site.sql("DROP TABLE authorities").await;
+    assert!(matches!(with(None).await, Err(Empty)));
+}
+
+#[tokio::test]
+async fn more_admins_than_connections_can_look_at_keys_and_verify_logs_at_once() {
+    let server = Server::start().await;
+    server.tenant("acme").await;
+    for call in ["GET /keys", "POST /audit/verify"] {
+        for reply in join_all((0..64).map(|_| server.admin(call, json!({})))).await {
+            reply.ok();
+        }
+    }
 }
 
 #[tokio::test]
