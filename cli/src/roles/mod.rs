@@ -7,6 +7,8 @@ pub mod node;
 pub mod postgres;
 pub mod server;
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use nix::{
     sys::{
@@ -19,6 +21,10 @@ use nix::{
 use tokio::runtime::{Builder, Runtime};
 
 use crate::{host::require_root, logging::Logging};
+
+/// While the cores are busy, Tokio starts hundreds of threads for file work. It then wakes them in
+/// turn, so at its default of 10 s a trickle of work keeps them all, with their stacks.
+const IDLE_THREAD_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What every role takes.
 #[derive(Debug, clap::Args)]
@@ -51,6 +57,7 @@ impl RoleOptions {
 }
 
 fn runtime(mut kind: Builder) -> Result<Runtime> {
+    kind.thread_keep_alive(IDLE_THREAD_LIFETIME);
     let runtime = kind.enable_all().build()?;
     runtime.spawn(allocator::keep_trimming());
     Ok(runtime)
